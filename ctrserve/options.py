@@ -1,0 +1,86 @@
+"""Options that commands share. Each can also come from a CTRSERVE_* variable."""
+
+import json
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any, Literal, TypeVar, get_args, get_origin
+
+import click
+from pydantic import BaseModel, ValidationError
+
+from model_store.errors import UserError, describe_invalid
+from model_store.store import Store
+
+Command = TypeVar("Command", bound=Callable[..., Any])
+Settings = TypeVar("Settings", bound=BaseModel)
+PREFIX = "CTRSERVE_"
+
+
+def option(name: str, *others: str, **keywords: Any) -> Callable[[Command], Command]:
+    variable = PREFIX + name.split("/")[0].lstrip("-").replace("-", "_").upper()
+    return click.option(name, *others, envvar=variable, show_default=True, **keywords)
+
+
+def together(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
+    def decorate(command: Command) -> Command:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return decorate
+
+
+def options_from(kind: type[BaseModel]) -> Callable[[Command], Command]:
+    """An option for each field of the settings, which `validated` then checks."""
+    options = []
+    for name, field in kind.model_fields.items():
+        flag, keywords = "--" + name.replace("_", "-"), {"metavar": name.split("_")[-1].upper()}
+        if field.annotation is bool:
+            flag, keywords = f"{flag}/--no-{flag[2:]}", {}
+        elif get_origin(field.annotation) is Literal:
+            keywords = {"metavar": "|".join(get_args(field.annotation))}
+        kind_of_value = bool if field.annotation is bool else str
+        options.append(option(flag, default=field.default, type=kind_of_value, help=field.description, **keywords))
+    return together(*options)
+
+
+def validated(kind: type[Settings], values: dict[str, Any]) -> Settings:
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        raise UserError(f"Bad options: {describe_invalid(error)}.") from None
+
+
+def can_train() -> bool:
+    return all(map(find_spec, ("torch", "onnx", "safetensors", "jinja2")))
+
+
+def require_training() -> None:
+    if not can_train():
+        raise UserError(
+            "This needs PyTorch, which the base install leaves out. Install the `train` extra, "
+            "as in: pip install '.[train]'"
+        )
+
+
+def print_json(value: object) -> None:
+    click.echo(json.dumps(value, allow_nan=False))
+
+
+store_option = option(
+    "--store", default="models", metavar="DIR", callback=lambda _, __, path: Store(Path(path)), help="The folder of versions and jobs"
+)
+json_option = option("--json", "as_json", is_flag=True, help="Print the result as JSON")
+version_option = option("--version", help="[default: the active one]")
+device_option = option("--device", default="auto", type=click.Choice(["auto", "cpu", "cuda"]))
+data_argument = click.argument("data", nargs=-1, required=True)
+encoding_option = option("--encoding", help="The files' text encoding  [default: utf-8]")
+outcome_options = together(
+    option("--label", help="The label's column  [default: found by its name]"),
+    option("--impressions", help="The column of impressions, when the label counts clicks"),
+    option("--weight", help="The column of sample weights"),
+    option("--negative-rate", type=float, help="The share of unclicked rows that the log kept"),
+    option("--group", help="A column for grouped AUC, such as the user"),
+    encoding_option,
+)

@@ -1,0 +1,119 @@
+"""Training settings, from a TOML file, the command line or a retrain request."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt, ValidationError
+
+from model_store.errors import UserError, describe_invalid
+from model_store.schema import Column, Strict
+
+# Each name is a module in training/models.
+ModelName = Literal[
+    "edcn",
+    "dcap",
+    "autofm",
+    "autodeepfm",
+    "fnn",
+    "snn",
+    "lr",
+    "fm",
+    "deepfm",
+    "dcn",
+    "dcnv2",
+    "xdeepfm",
+    "autoint",
+    "ipnn",
+]
+Refine = Literal["frnet", "frnet-vec", "none"]
+Share = Annotated[float, Field(ge=0, lt=1)]
+
+
+def _spelt_out(column: Any) -> Any:
+    """A bare type is short for a table with only that key."""
+    return {"type": column} if isinstance(column, str) and column != "ignore" else column
+
+
+class FitSettings(Strict):
+    """How the weights are fitted. What is left unset is scaled to the log or chosen on it."""
+
+    adapt: bool = True
+    batch_size: Annotated[int, Field(ge=2)] | None = None
+    epochs: Annotated[float, Field(gt=0, le=10_000)] = 100
+    patience: PositiveInt = 2
+    tolerance: NonNegativeFloat = 1e-4
+    monitor: Literal["logloss", "auc"] = "logloss"
+    learning_rate: PositiveFloat | None = None
+    rate_cut: Annotated[float, Field(gt=0, le=1)] = 1.0
+    embedding_penalty: NonNegativeFloat | None = None
+    network_penalty: NonNegativeFloat | None = None
+    forgetting: NonNegativeFloat | None = None
+    embedding_std: PositiveFloat = 0.01
+    averaging: NonNegativeFloat = 2.0
+    lazy: bool | None = None
+    bfloat16: bool | None = None
+
+
+class GateSettings(Strict):
+    """What a retrained version must show before it goes live."""
+
+    margin: NonNegativeFloat = 0.01
+    calibration: PositiveFloat = 0.1
+    min_clicks: PositiveInt = 50
+
+
+class Recipe(Strict):
+    label: str | None = None
+    impressions: str | None = None
+    columns: dict[str, Annotated[Column | Literal["ignore"], BeforeValidator(_spelt_out)]] = {}
+    keep: list[str] = []
+    optional: list[str] = []
+    training_only: dict[str, str | int | float] = {}
+    time: str | Literal[False] | None = None
+    group: str | None = None
+    encoding: str = "utf-8"
+    weight: str | None = None
+    negative_rate: Annotated[float, Field(gt=0, le=1)] = 1.0
+
+    min_count: PositiveInt = 2
+    max_values: PositiveInt = 10_000_000
+    knots: Annotated[int, Field(ge=2, le=256)] = 16
+    retire_after: PositiveInt = 30
+    reserve: bool = True
+
+    model: ModelName | Literal["auto"] | None = None
+    budget: PositiveFloat = 300
+    refine: Refine | None = None
+    width: Annotated[int, Field(ge=1, le=1024)] | None = None
+    first_order: bool | None = None
+    network: dict[str, Any] = {}
+    frnet: dict[str, Any] = {}
+    fit: FitSettings = FitSettings()
+    gate: GateSettings = GateSettings()
+    precision: Literal["float32", "int8"] = "float32"
+    interactions_from: str | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+
+    def updated(self, changes: Mapping[str, Any]) -> Self:
+        """These settings with `changes` laid over them; tables are merged key by key."""
+        merged = self.model_dump()
+        for key, value in changes.items():
+            both_tables = isinstance(value, dict) and isinstance(merged.get(key), dict)
+            merged[key] = merged[key] | value if both_tables else value
+        try:
+            return self.model_validate(merged)
+        except ValidationError as error:
+            raise UserError(f"Bad settings: {describe_invalid(error)}.") from None
+
+    def inheritable(self) -> Self:
+        """The settings without those that describe one data set."""
+        return self.updated({"weight": None, "negative_rate": 1.0, "encoding": "utf-8"})
+
+
+def read_recipe(path: Path) -> Recipe:
+    try:
+        return Recipe().updated(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError, UserError) as error:
+        raise UserError(f"{path}: {error}") from None

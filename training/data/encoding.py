@@ -1,0 +1,26 @@
+"""A file's rows through the encoder, with errors that name the line."""
+
+from model_store.encoder import Encoded, Encoder, describe_problem, first_problem
+from model_store.values import LEFT_OUT, NOT_A_NUMBER
+from training.readers.batch import Batch
+
+
+def encode_batch(encoder: Encoder, batch: Batch, *, as_served: bool = False) -> Encoded:
+    """With `as_served`, training-only fields take their serving value, as in a request."""
+    fields = encoder.schema.fields
+    cells = batch.cells([field.name for field in fields])
+    for column, field in enumerate(fields):
+        if field.serving_value is None:
+            if not (field.optional or batch.ragged):
+                batch.require(field.name)
+        elif as_served:
+            cells.starts[:, column] = -LEFT_OUT
+    encoded = encoder.encode(cells)
+    if problem := first_problem(encoded.status):
+        row, column = problem
+        status = encoded.status[row, column]
+        message = describe_problem(fields[column].name, status, cells.text(row, column))
+        if status == NOT_A_NUMBER:
+            message += ". Write numbers plainly, as in 1234.5, or train the column as a category"
+        raise batch.error(row, message)
+    return encoded

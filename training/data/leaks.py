@@ -1,0 +1,45 @@
+"""Finding columns that give the label away."""
+
+import numpy as np
+
+from model_store.errors import UserError, quoted
+from model_store.schema import Schema, fold_name
+from training.data.rows import Rows
+from training.metrics import auc
+
+_SUSPICIOUS_AUC = 0.97
+_FEWEST_CLICKS = 10
+
+
+def _auc_alone(rows: Rows, slot: int, blended: bool) -> float:
+    """The AUC of one field's click rates, learned on half the rows and tried on the rest."""
+    ids, weights = rows.ids[:, slot], rows.weights[:, slot]
+    values = np.unique(ids * 2 + (weights == 1), return_inverse=True)[1]
+    learning, trying = rows.outcomes.take(slice(0, None, 2)), rows.outcomes.take(slice(1, None, 2))
+    size = values.max() + 1
+    clicks = np.bincount(values[::2], learning.labels, size) + learning.labels.mean()
+    rates = clicks / (np.bincount(values[::2], minlength=size) + 1)
+    found = auc(rates[values[1::2]], trying) or 0.5
+    if blended:
+        ordered = auc(ids[1::2] + 1.0 - weights[1::2], trying) or 0.5
+        return max(found, ordered, 1 - ordered)
+    return found
+
+
+def refuse_leaks(schema: Schema, rows: Rows, kept: list[str]) -> None:
+    if min(rows.labels.sum(), (1 - rows.labels).sum()) < 2 * _FEWEST_CLICKS:
+        return
+    leaks = {}
+    for field, first in zip(schema.fields, schema.first_slots, strict=False):
+        if fold_name(field.name) not in map(fold_name, kept):
+            slot = first + field.slots - 1 if field.type == "list" else first
+            if (found := _auc_alone(rows, slot, bool(field.knots))) >= _SUSPICIOUS_AUC:
+                leaks[quoted(field.name)] = found
+    if leaks:
+        names = ", ".join(f"{name} (AUC {found:.3f} alone)" for name, found in leaks.items())
+        first_name = next(iter(leaks))
+        raise UserError(
+            f"The label is all but determined by {names}. A column that is filled in after the "
+            f"click leaks it. Train with --ignore {first_name}, or with --keep {first_name} if it "
+            "is known when scoring."
+        )

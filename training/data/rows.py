@@ -1,0 +1,82 @@
+"""Encoded rows, in memory or as shards on disk."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from model_store.compiled import FloatMatrix, IdMatrix
+from training.data.outcomes import Outcomes
+
+# Shards are shuffled together in pools of about this size; a log that fits is read only once.
+POOL_BYTES = 256 << 20
+
+
+class Rows(NamedTuple):
+    ids: IdMatrix
+    weights: FloatMatrix
+    labels: np.ndarray
+    row_weights: np.ndarray
+
+    @property
+    def size(self) -> int:
+        return len(self.ids)
+
+    @property
+    def outcomes(self) -> Outcomes:
+        return Outcomes(self.labels.astype(np.float64), self.row_weights.astype(np.float64))
+
+    def take(self, chosen: np.ndarray | slice) -> "Rows":
+        return Rows(*(array[chosen] for array in self))
+
+
+def join_rows(pieces: Iterable[Rows]) -> Rows:
+    return Rows(*(np.concatenate(arrays) for arrays in zip(*pieces, strict=True)))
+
+
+def save_rows(rows: Rows, path: Path) -> None:
+    with path.open("wb") as file:
+        for array in rows:
+            np.save(file, array)
+
+
+def load_rows(path: Path) -> Rows:
+    with path.open("rb") as file:
+        return Rows(*(np.load(file) for _ in Rows._fields))
+
+
+@dataclass
+class Shards:
+    """Rows that may not fit in memory."""
+
+    parts: list[Path | Rows] = field(default_factory=list)
+    size: int = 0
+    size_bytes: int = 0
+
+    @classmethod
+    def of(cls, rows: Rows) -> "Shards":
+        return cls([rows], rows.size, sum(array.nbytes for array in rows))
+
+    def __add__(self, other: "Shards") -> "Shards":
+        return Shards(self.parts + other.parts, self.size + other.size, self.size_bytes + other.size_bytes)
+
+    def __iter__(self) -> Iterator[Rows]:
+        return (load_rows(part) if isinstance(part, Path) else part for part in self.parts)
+
+    def pools(self, random: np.random.Generator) -> Iterator[Rows]:
+        """Every row once, in pools of shards from all over the log."""
+        count = min(-(-self.size_bytes // POOL_BYTES), len(self.parts))
+        if count == 1:
+            if len(self.parts) > 1 or isinstance(self.parts[0], Path):
+                self.parts = [join_rows(self)]
+            yield from self
+            return
+        for chosen in np.array_split(random.permutation(len(self.parts)), count):
+            yield join_rows(Shards([self.parts[position] for position in chosen]))
+
+    def sample(self, limit: int) -> Rows:
+        random = np.random.default_rng(0)
+        pool = next(self.pools(random))
+        return pool if pool.size <= limit else pool.take(random.permutation(pool.size)[:limit])

@@ -1,0 +1,90 @@
+"""The values that have embeddings, counted on training rows and ordered most common first."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from model_store.compiled import KeyMatrix
+from model_store.lookup import build_index
+from model_store.recipe import Recipe
+from model_store.schema import Schema
+from model_store.sequences import split_items
+from model_store.values import AS_CATEGORY
+from model_store.arrow_cells import cells_of, texts_of
+from training.readers.batch import Batch
+
+# `idle` counts the retrains since a value was last seen.
+_COLUMNS = pa.schema(
+    {"field": pa.int32(), "key": pa.uint64(), "value": pa.string(), "count": pa.int64(), "idle": pa.int32()}
+)
+
+
+def count_values(batch: Batch, schema: Schema, rows: np.ndarray) -> pa.Table:
+    tables = [_COLUMNS.empty_table()]
+    for field, owner in zip(schema.fields, schema.vocabulary_owners, strict=True):
+        if field.has_vocabulary and len(rows):
+            texts = batch.column(field.name).take(rows)
+            if field.type == "list":
+                texts = texts_of(split_items(cells_of([texts]), field)[0])
+            values, counts = pc.value_counts(texts).flatten()
+            keys = cells_of([values]).read(AS_CATEGORY)[0][:, 0]
+            owners, idle = np.full(len(keys), owner, np.int32), np.zeros(len(keys), np.int32)
+            table = pa.table([owners, keys, values, counts, idle], _COLUMNS)
+            tables.append(table.filter(keys > 0))
+    return pa.concat_tables(tables)
+
+
+def _merged(tables: list[pa.Table]) -> pa.Table:
+    """One line for each field and key, with the first spelling and the first `idle`."""
+    table = pa.concat_tables(tables)
+    if not table.num_rows:
+        return table
+    keys = table["key"].to_numpy() + table["field"].to_numpy().astype(np.uint64)
+    order = np.argsort(keys)
+    firsts = np.flatnonzero(np.diff(keys[order], prepend=~keys[order[:1]]))
+    counts = np.add.reduceat(table["count"].to_numpy()[order], firsts)
+    return table.take(np.minimum.reduceat(order, firsts)).set_column(3, "count", [counts])
+
+
+def _most_common(table: pa.Table, limit: int) -> pa.Table:
+    return table.take(np.argsort(-table["count"].to_numpy(), kind="stable")[:limit])
+
+
+def build_vocabulary(counted: Iterable[pa.Table], recipe: Recipe, known: pa.Table | None) -> pa.Table:
+    """Join the batches' counts with the values of an earlier version, if any."""
+    tables = [_COLUMNS.empty_table()]
+    for table in counted:
+        tables.append(table)
+        if sum(map(len, tables[1:])) > max(len(tables[0]) // 2, 2_000_000):
+            tables = [_merged(tables)]
+            # Past this many candidates the rarest are dropped early, and lose their count so far.
+            if len(tables[0]) > 2 * recipe.max_values:
+                tables = [_most_common(tables[0], recipe.max_values)]
+    if known is not None:
+        # A known value stays however rare it now is, and its old count fades.
+        counts = np.maximum(known["count"].to_numpy() // 2, recipe.min_count)
+        idle = known["idle"].to_numpy() + np.int32(1)
+        tables.append(known.set_column(3, "count", [counts]).set_column(4, "idle", [idle]))
+    wanted = (pc.field("count") >= recipe.min_count) & (pc.field("idle") < recipe.retire_after)
+    return _most_common(_merged(tables).filter(wanted), recipe.max_values).combine_chunks()
+
+
+def index_of(vocabulary: pa.Table, schema: Schema) -> KeyMatrix:
+    fields = vocabulary["field"].to_numpy().astype(np.int64)
+    return build_index(vocabulary["key"].to_numpy(), fields, schema.first_rows[-1])
+
+
+def values_of(vocabulary: pa.Table, field: int) -> pa.ChunkedArray:
+    return vocabulary["value"].filter(pc.equal(vocabulary["field"], field))
+
+
+def write_vocabulary(vocabulary: pa.Table, path: Path) -> None:
+    with pa.ipc.new_file(path, _COLUMNS) as writer:
+        writer.write(vocabulary)
+
+
+def read_vocabulary(path: Path) -> pa.Table:
+    return pa.ipc.open_file(pa.memory_map(str(path))).read_all()

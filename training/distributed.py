@@ -1,0 +1,64 @@
+"""Data-parallel training under torchrun. Alone, every function here does nothing."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+Value = TypeVar("Value")
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[None]:
+    if int(os.environ.get("WORLD_SIZE", "1")) == 1:
+        yield
+        return
+    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        yield
+    finally:
+        dist.destroy_process_group()
+
+
+def rank() -> int:
+    return dist.get_rank() if dist.is_initialized() else 0
+
+
+def processes() -> int:
+    return dist.get_world_size() if dist.is_initialized() else 1
+
+
+def average(tensors: list[Tensor]) -> None:
+    if processes() > 1 and tensors:
+        flat = torch.cat([tensor.flatten() for tensor in tensors]) / processes()
+        dist.all_reduce(flat)
+        for tensor, part in zip(tensors, flat.split([t.numel() for t in tensors]), strict=True):
+            tensor.copy_(part.view_as(tensor))
+
+
+def concatenated(tensor: Tensor) -> Tensor:
+    """Every process's tensor of this shape, one after another."""
+    if processes() == 1:
+        return tensor
+    parts = [torch.empty_like(tensor) for _ in range(processes())]
+    dist.all_gather(parts, tensor.contiguous())
+    return torch.cat(parts)
+
+
+def copy_first(tensors: Iterable[Tensor]) -> None:
+    """Give every process the first one's tensors."""
+    if processes() > 1:
+        for tensor in tensors:
+            dist.broadcast(tensor, 0)
+
+
+def everyone(value: Value) -> list[Value]:
+    """Every process's value, the first one's first."""
+    values = [value] * processes()
+    if processes() > 1:
+        dist.all_gather_object(values, value)
+    return values

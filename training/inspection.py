@@ -1,0 +1,85 @@
+"""`ctrserve inspect`: a log's columns or a version's contents, and either as a config."""
+
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import tomli_w
+
+from model_store import bundle as files
+from model_store.arrow_cells import cells_of
+from model_store.bundle import Bundle
+from model_store.recipe import Recipe
+from model_store.schema import Column, Schema
+from model_store.tables import format_table
+from model_store.values import AS_CATEGORY, AS_NUMBER, LEFT_OUT, MISSING
+from training.data.log import Log
+from training.data.roles import Role, decide_roles, format_roles
+from training.data.vocabulary import read_vocabulary
+from training.readers import read_batches
+from training.readers.batch import Batch
+
+
+class Inspection(NamedTuple):
+    text: str
+    facts: dict[str, Any]
+    config: str
+
+
+def _as_config(schema: Schema, recipe: Recipe, ignored: list[str]) -> str:
+    columns: dict[str, Any] = dict.fromkeys(ignored, "ignore")
+    for field in schema.fields:
+        how = field.model_dump(include=set(Column.model_fields), exclude_defaults=True)
+        columns[field.name] = how if len(how) > 1 else field.type
+    found = {"label": schema.label, "impressions": schema.impressions, "time": schema.time or False}
+    settings = recipe.model_dump(exclude_defaults=True) | found | {"columns": columns}
+    return tomli_w.dumps({name: value for name, value in settings.items() if value is not None})
+
+
+def _count_exactly(log: Log, role: Role) -> None:
+    """Roles are decided on a sample; this covers every row."""
+
+    def count(batch: Batch, _: slice) -> tuple[np.ndarray, int]:
+        cells = cells_of([batch.column(role.name)])
+        keys, _, status = cells.read(AS_CATEGORY)
+        if role.role in ("number", "time", "boolean"):
+            status = cells.read(AS_NUMBER)[2]
+        gaps = (status == MISSING) | (status == LEFT_OUT)
+        return np.unique(keys[~gaps]), int(gaps.sum())
+
+    keys, gaps = zip(*log.map(count), strict=True)
+    role.distinct = pc.count_distinct(pa.chunked_array(keys)).as_py()
+    role.missing_share = sum(gaps) / log.rows
+
+
+def inspect_log(paths: list[Path], recipe: Recipe) -> Inspection:
+    with tempfile.TemporaryDirectory(prefix="ctrserve-") as folder:
+        log = Log(read_batches(paths, recipe.encoding), Path(folder))
+        schema, roles = decide_roles(log, recipe)
+        for role in roles:
+            _count_exactly(log, role)
+    ignored = [role.name for role in roles if role.role == "ignored"]
+    facts = {"rows": log.rows, "label": schema.label, "time": schema.time, "columns": list(map(asdict, roles))}
+    return Inspection(f"{format_roles(roles, schema)}\n{log.rows:,} rows", facts, _as_config(schema, recipe, ignored))
+
+
+def inspect_version(bundle: Bundle) -> Inspection:
+    schema, manifest = bundle.schema, bundle.manifest
+    owners = read_vocabulary(bundle.path / files.VOCABULARY)["field"].to_numpy()
+    values = np.bincount(owners, minlength=len(schema.fields)).tolist()
+    fields = [
+        {"name": field.name, "type": field.type, "rows": field.own_rows + count, "importance": manifest.details["importance"][field.name]}
+        for field, count in zip(schema.fields, values, strict=True)
+    ]
+    interactions = manifest.details["architecture"]["network"].get("interactions")
+    table = [[f["name"], f["type"], f"{f['rows']:,}", f"{f['importance']:.4f}"] for f in fields]
+    lines = [f"{bundle.version}: {manifest.model}; report: {bundle.path / files.REPORT}"]
+    lines.append(format_table([["field", "type", "embedding rows", "importance"], *table]))
+    if interactions is not None:
+        lines += [f"Kept interactions: {len(interactions)}", format_table([["", " x ".join(names)] for names in interactions])]
+    facts = {"version": bundle.version, "model": manifest.model, "fields": fields, "interactions": interactions}
+    return Inspection("\n".join(lines), facts | {"metrics": manifest.metrics}, _as_config(schema, manifest.recipe, []))

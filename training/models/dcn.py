@@ -1,0 +1,12 @@
+"""DCN (Wang et al., 2017): vector cross layers beside an MLP."""
+
+from torch import nn
+
+from training.models.base import Shape
+from training.models.crosses import VectorCross
+from training.models.parallel import Parallel
+
+
+class Model(Parallel):
+    def cross_layer(self, shape: Shape) -> nn.Module:
+        return VectorCross(shape)

@@ -1,0 +1,12 @@
+"""DCN V2 (Wang et al., WWW 2021): matrix cross layers beside an MLP."""
+
+from torch import nn
+
+from training.models.base import Shape
+from training.models.crosses import MatrixCross
+from training.models.parallel import Parallel
+
+
+class Model(Parallel):
+    def cross_layer(self, shape: Shape) -> nn.Module:
+        return MatrixCross(shape)

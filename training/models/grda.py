@@ -1,0 +1,28 @@
+"""Generalised regularised dual averaging (Chao and Cheng, 2019), which drives weights to zero."""
+
+import torch
+from torch import Tensor
+
+
+class GRDA:
+    """v -= rate * gradient; threshold = c * sqrt(rate) * (t * rate)^mu; w = shrink(v, threshold)"""
+
+    def __init__(self, weights: list[Tensor], rate: float, c: float, mu: float) -> None:
+        self.weights, self.rate, self.c, self.mu = weights, rate, c, mu
+        self.accumulated = [weight.detach().clone() for weight in weights]
+        self.steps = 0
+
+    @classmethod
+    def reaching(cls, weights: list[Tensor], threshold: float, steps: int, rate: float, mu: float) -> "GRDA":
+        """With c chosen so that a run of this length ends at this threshold."""
+        return cls(weights, rate, threshold / (rate**0.5 * (steps * rate) ** mu), mu)
+
+    @torch.no_grad()
+    def step(self) -> None:
+        self.steps += 1
+        threshold = self.c * self.rate**0.5 * (self.steps * self.rate) ** self.mu
+        for weight, accumulated in zip(self.weights, self.accumulated, strict=True):
+            if weight.grad is not None:
+                accumulated -= self.rate * weight.grad
+                weight.grad = None
+            weight.copy_(torch.nn.functional.softshrink(accumulated, threshold))

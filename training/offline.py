@@ -1,0 +1,104 @@
+"""`ctrserve score` and `evaluate`: a bundle over files, a batch at a time on every core."""
+
+import csv
+import io
+import sys
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet as pq
+
+from model_store.bundle import Metrics
+from model_store.compiled import Doubles
+from model_store.errors import UserError
+from model_store.files import replacing
+from model_store.recipe import Recipe
+from model_store.schema import fold_name
+from model_store.scorer import Scorer
+from model_store.values import ARRAY_MARK, ITEM_BREAK, OBJECT_MARK
+from training.data.encoding import encode_batch
+from training.data.log import map_in_threads
+from training.data.outcomes import Outcomes, find_label, join_outcomes, read_outcomes
+from training.metrics import summarise
+from training.readers import read_batches
+from training.readers.batch import Batch
+
+_PROBABILITY = "probability"
+
+
+def _kept_column(batch: Batch, name: str) -> pa.Array:
+    if not batch.ragged:
+        batch.require(name)
+    column = pc.replace_substring_regex(batch.column(name), f"^{chr(ARRAY_MARK)}", "")
+    column = pc.replace_substring(column, chr(OBJECT_MARK), "{...}")
+    return pc.replace_substring(column, chr(ITEM_BREAK), "|")
+
+
+def _as_inert_text(texts: pa.Array) -> pa.Array:
+    """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
+    formula = pc.match_substring_regex(texts, r"^(\s*[=+\-@]|[\t\r])")
+    number = pc.match_substring_regex(texts, r"^[+-]?\d+(\.\d+)?([eE][+-]?\d+)?$")
+    return pc.if_else(pc.and_not(formula, number), pc.binary_join_element_wise("'", texts, ""), texts)
+
+
+def _write_csv(tables: Iterator[pa.Table], file: IO[bytes]) -> None:
+    for position, table in enumerate(tables):
+        names = _as_inert_text(pa.array(table.column_names)).to_pylist()
+        if not position:
+            header = io.StringIO()
+            csv.writer(header, lineterminator="\n").writerow(names)
+            file.write(header.getvalue().encode())
+        columns = [*map(_as_inert_text, table.columns[:-1]), table.columns[-1]]
+        pyarrow.csv.write_csv(pa.table(columns, names), file, pyarrow.csv.WriteOptions(include_header=False))
+
+
+def score_files(scorer: Scorer, paths: list[Path], output: Path | None, keep: list[str], encoding: str) -> None:
+    names = [*keep, _PROBABILITY]
+    if len(set(map(fold_name, names))) < len(names):
+        raise UserError(f"Keep each column once, and none that is named {_PROBABILITY!r}.")
+    if output and output.exists() and any(output.samefile(path) for path in paths):
+        raise UserError(f"Writing to {output} would overwrite the input; choose another file.")
+    if output and not output.parent.is_dir():
+        raise UserError(f"The folder {output.parent} does not exist.")
+
+    def score(batch: Batch) -> pa.Table:
+        probabilities = scorer.score(encode_batch(scorer.encoder, batch, as_served=True))
+        return pa.table([*(_kept_column(batch, name) for name in keep), probabilities], names)
+
+    tables = map_in_threads(score, read_batches(paths, encoding))
+    target: AbstractContextManager[IO[bytes]] = nullcontext(sys.stdout.buffer)
+    if output and str(output) != "-":
+        is_stream = output.exists() and (output.is_symlink() or not output.is_file())
+        target = output.open("wb") if is_stream else replacing(output)
+    with target as file:
+        if output and output.suffix.lower() == ".parquet":
+            first = next(tables)
+            with pq.ParquetWriter(file, first.schema) as writer:
+                for table in chain([first], tables):
+                    writer.write(table)
+        else:
+            _write_csv(tables, file)
+
+
+def evaluate_files(scorer: Scorer, paths: list[Path], recipe: Recipe) -> Metrics:
+    """`recipe` describes these files: their label, encoding, weights, sampling and groups."""
+
+    def score(batch: Batch) -> tuple[Doubles, Outcomes]:
+        schema = scorer.bundle.schema
+        label, impressions = find_label(batch.table.column_names, recipe, schema)
+        schema = schema.model_copy(update={"label": label, "impressions": impressions})
+        outcomes = read_outcomes(batch, schema, recipe)
+        return scorer.score(encode_batch(scorer.encoder, batch)), outcomes
+
+    scores, outcomes = zip(*map_in_threads(score, read_batches(paths, recipe.encoding)), strict=True)
+    joined = join_outcomes(list(outcomes))
+    if not joined.weights.any():
+        raise UserError("Every row has a weight of 0.")
+    return summarise(np.concatenate(scores), joined.before_sampling(recipe.negative_rate))

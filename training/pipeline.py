@@ -1,0 +1,138 @@
+"""From log files to a published version."""
+
+import hashlib
+import shutil
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from importlib.metadata import version as installed_version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from model_store.bundle import Bundle, Manifest
+from model_store.errors import UserError
+from model_store.recipe import Recipe
+from model_store.retention import prune_leftovers
+from model_store.rollout import Rollout
+from model_store.scorer import Scorer, to_probabilities
+from model_store.store import Store
+from training import distributed
+from training.adaptation import Fitted, architecture_for, fit_adaptively
+from training.bundling import write_bundle
+from training.calibration import calibrate
+from training.comparison import compare_models, with_model
+from training.data.prepare import Inputs, Prepared, prepare
+from training.fitting import Fitter
+from training.forgetting import RowLayout
+from training.importance import permutation_importance
+from training.machine import set_up_torch
+from training.metrics import reliability, summarise
+from training.progress import Progress
+from training.warm_start import fit_from
+
+
+@dataclass
+class Trained:
+    data: Prepared
+    scorer: Scorer  # Of the bundle, which is not published yet
+
+
+def _fitter(data: Prepared, recipe: Recipe, device: torch.device, progress: Progress, workspace: Path) -> Fitter:
+    layout = RowLayout.of(data.schema, data.vocabulary)
+    return Fitter(layout, data.train, data.valid, recipe.fit, device, progress, recipe.seed, workspace)
+
+
+def _with_interactions(recipe: Recipe, store: Store) -> Recipe:
+    """Copy another version's selection into the settings, which then outlive that version."""
+    if not recipe.interactions_from:
+        return recipe
+    network = store.bundle(recipe.interactions_from).manifest.details["architecture"]["network"]
+    if network.get("interactions") is None:
+        raise UserError(f"{recipe.interactions_from} has no selected interactions; train autofm or autodeepfm.")
+    return recipe.updated({"network": {"interactions": network["interactions"]}, "interactions_from": None})
+
+
+def _manifest(data: Prepared, recipe: Recipe, fitted: Fitted, fitter: Fitter, **identity: Any) -> Manifest:
+    model, sample = fitted.model, data.train.sample(30_000)
+    calibration = calibrate(model.logits, fitted.validated.logits, sample, data.valid, recipe.negative_rate)
+    metrics, curves = {}, {}
+    for name, (rows, outcomes) in data.held.items():
+        if outcomes.weights.any():
+            logits = (fitted.validated if name == "valid" else model).logits(rows)
+            scores = to_probabilities(logits, calibration), outcomes.before_sampling(recipe.negative_rate)
+            metrics[name], curves[name] = summarise(*scores), reliability(*scores)
+    return Manifest(
+        created=datetime.now(UTC),
+        model=model.architecture.title,
+        recipe=recipe,
+        lineage=data.lineage,
+        fingerprint=data.fingerprint,
+        calibration=calibration,
+        metrics=metrics,
+        details={
+            "architecture": model.architecture.model_dump(),
+            "fit": fitted.settings.model_dump(),
+            "fits": [asdict(history) for history in fitter.histories],
+            "reliability": curves.get("test") or curves["valid"],
+            "importance": permutation_importance(fitted.validated, data.schema, data.valid),
+        },
+        **identity,
+    )
+
+
+def build_bundle(
+    inputs: Inputs, store: Store, workspace: Path, progress: Progress, device: torch.device, **identity: Any
+) -> Trained:
+    recipe = _with_interactions(inputs.recipe, store)
+    if recipe.model != "auto":
+        architecture_for(recipe, 1)  # Bad settings fail before any reading.
+    data = prepare(inputs, workspace, progress.say)
+    if len(set(distributed.everyone(data.fingerprint))) > 1:
+        raise UserError("The processes read different logs; give each the same files.")
+    fitter = _fitter(data, recipe, device, progress, workspace)
+    if recipe.model == "auto":
+        trials = compare_models(recipe, fitter, None)
+        pick = distributed.everyone(next(trial["model"] for trial in trials if trial["pick"]))[0]
+        progress.say(f"Of {len(trials)} models compared, the pick is {pick}.")
+        recipe = with_model(recipe, pick)
+    architecture = architecture_for(recipe, len(data.schema.fields))
+    progress.say(f"Training {architecture.title} on {device.type}.")
+    fitted = inputs.rival and data.lineage.parent and fit_from(inputs.rival, data, recipe, fitter)
+    if not fitted:
+        data.lineage.parent = None
+        fitted = fit_adaptively(architecture, fitter, data.own_validation)
+    seen = np.union1d(data.fitted_before, data.valid_hashes if fitted.model is not fitted.validated else data.valid_hashes[:0])
+    shutil.rmtree(workspace / "bundle", ignore_errors=True)
+    manifest = _manifest(data, recipe, fitted, fitter, **identity)
+    return Trained(data, write_bundle(workspace / "bundle", fitted.model, data, manifest, seen, progress.say))
+
+
+def _run_name(inputs: Inputs) -> str:
+    """The same for the same command on the same files, which lets it resume."""
+    paths = [*inputs.train, *(inputs.valid or ())]
+    stamps = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    run = stamps, inputs.recipe, installed_version("ctrserve"), distributed.rank(), distributed.processes()
+    return f"train-{hashlib.sha256(repr(run).encode()).hexdigest()[:16]}"
+
+
+def train_and_publish(inputs: Inputs, store: Store, device_name: str, synthetic: bool = False) -> Bundle | None:
+    """The new version. Under torchrun, None in every process but the first."""
+    device = set_up_torch(device_name)
+    prune_leftovers(store)
+    with distributed.joined(device), store.workspace(_run_name(inputs)) as workspace:
+        progress = Progress(quiet=distributed.rank() > 0)
+        trained = build_bundle(inputs, store, workspace, progress, device, synthetic=synthetic)
+        if distributed.rank():
+            return None
+        version = store.publish(trained.scorer.bundle.path)
+    Rollout(store, "command line").replace_starter(version)
+    return store.bundle(version)
+
+
+def compare_on_log(inputs: Inputs, store: Store, device_name: str, names: list[str] | None) -> list[dict[str, Any]]:
+    device, progress = set_up_torch(device_name), Progress()
+    with store.workspace() as workspace:
+        data = prepare(inputs, workspace, progress.say)
+        return compare_models(inputs.recipe, _fitter(data, inputs.recipe, device, progress, workspace), names)

@@ -1,0 +1,67 @@
+"""Rows of a log, as columns of text."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from model_store.arrow_cells import cells_of
+from model_store.errors import UserError, nearest, quoted
+from model_store.schema import fold_name
+from model_store.values import Cells
+
+
+def column_named(name: str, columns: list[str], purpose: str, holder: object = "The log") -> str:
+    """A column's name as the log spells it."""
+    for column in columns:
+        if fold_name(column) == fold_name(name):
+            return column
+    similar = quoted(nearest(name, columns) or "")
+    raise UserError(f"{holder} has no column {quoted(name)} ({purpose}); the nearest is {similar}.")
+
+
+@dataclass
+class Batch:
+    """In `table`, an empty text is a missing value and a null is a key that the record left out."""
+
+    path: Path
+    table: pa.Table
+    # Where a row lies in the file, such as "line 12".
+    place: Callable[[int], str]
+    # Records of JSON Lines and libsvm may leave columns out.
+    ragged: bool = False
+    weighted_items: bool = False
+    _positions: dict[str, int] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self._positions = {}
+        for position, name in enumerate(self.table.column_names):
+            if self._positions.setdefault(fold_name(name), position) != position:
+                raise UserError(f"{self.path} has two columns named {quoted(name)}; rename one.")
+
+    def __len__(self) -> int:
+        return int(self.table.num_rows)
+
+    def has(self, name: str) -> bool:
+        return fold_name(name) in self._positions
+
+    def require(self, name: str) -> None:
+        if not self.has(name):
+            column_named(name, self.table.column_names, "which is needed", self.path)
+
+    def column(self, name: str) -> pa.Array:
+        if not self.has(name):
+            return pa.nulls(len(self), pa.string())
+        chunks = self.table.column(self._positions[fold_name(name)])
+        return chunks.chunk(0) if chunks.num_chunks == 1 else chunks.combine_chunks()
+
+    def cells(self, names: Sequence[str]) -> Cells:
+        return cells_of([self.column(name) for name in names])
+
+    def take(self, rows: np.ndarray) -> "Batch":
+        return replace(self, table=self.table.take(rows), place=lambda row: self.place(rows[row]))
+
+    def error(self, row: int, message: str) -> UserError:
+        return UserError(f"{self.path}, {self.place(row)}: {message}.")
