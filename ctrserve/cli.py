@@ -26,7 +26,12 @@ for _module in (training_commands, store_commands, running_commands):
 
 
 def _refuse_unknown_variables() -> None:
-    known = {str(each.envvar) for command in commands.commands.values() for each in command.params if each.envvar}
+    known = {
+        str(each.envvar)
+        for command in commands.commands.values()
+        for each in command.params
+        if each.envvar
+    }
     for name in os.environ:
         if name.startswith(PREFIX) and name not in known:
             raise UserError(f"{name} is not a setting; the nearest is {nearest(name, known)}.")

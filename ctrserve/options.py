@@ -41,7 +41,11 @@ def options_from(kind: type[BaseModel]) -> Callable[[Command], Command]:
         elif get_origin(field.annotation) is Literal:
             keywords = {"metavar": "|".join(get_args(field.annotation))}
         kind_of_value = bool if field.annotation is bool else str
-        options.append(option(flag, default=field.default, type=kind_of_value, help=field.description, **keywords))
+        options.append(
+            option(
+                flag, default=field.default, type=kind_of_value, help=field.description, **keywords
+            )
+        )
     return together(*options)
 
 
@@ -69,7 +73,11 @@ def print_json(value: object) -> None:
 
 
 store_option = option(
-    "--store", default="models", metavar="DIR", callback=lambda _, __, path: Store(Path(path)), help="The folder of versions and jobs"
+    "--store",
+    default="models",
+    metavar="DIR",
+    callback=lambda _, __, path: Store(Path(path)),
+    help="The folder of versions and jobs",
 )
 json_option = option("--json", "as_json", is_flag=True, help="Print the result as JSON")
 version_option = option("--version", help="[default: the active one]")

@@ -20,7 +20,10 @@ def figure(value: float | None) -> str:
 
 def format_metrics(metrics: Mapping[str, Mapping[str, Any]]) -> str:
     keys = [key for key in _FIGURES if any(key in figures for figures in metrics.values())]
-    rows = [[name, f"{figures['rows']:,}", *(figure(figures.get(key)) for key in keys)] for name, figures in metrics.items()]
+    rows = [
+        [name, f"{figures['rows']:,}", *(figure(figures.get(key)) for key in keys)]
+        for name, figures in metrics.items()
+    ]
     return format_table([["", "rows", *(_FIGURES[key] for key in keys)], *rows])
 
 
@@ -31,7 +34,19 @@ def format_comparison(trials: list[dict[str, Any]]) -> str:
 
     rows = [["model", "AUC", "log loss", "µs/record", "MB", ""]]
     for trial in trials:
-        marks = ["best trade-off" * trial["best_trade_off"], "pick" * trial["pick"], "cut short" * trial["cut_short"]]
+        marks = [
+            "best trade-off" * trial["best_trade_off"],
+            "pick" * trial["pick"],
+            "cut short" * trial["cut_short"],
+        ]
         costs = f"{trial['microseconds_per_record']:.2f}", f"{trial['megabytes']:.2f}"
-        rows.append([trial["model"], with_interval(trial, "auc"), with_interval(trial, "logloss"), *costs, ", ".join(filter(None, marks))])
+        rows.append(
+            [
+                trial["model"],
+                with_interval(trial, "auc"),
+                with_interval(trial, "logloss"),
+                *costs,
+                ", ".join(filter(None, marks)),
+            ]
+        )
     return format_table(rows)

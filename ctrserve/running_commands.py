@@ -73,11 +73,21 @@ def worker(starter: bool, **given: Any) -> None:
 
 @click.command()
 @options.options_from(Settings)
-@click.option("--write-log", type=click.Path(dir_okay=False, path_type=Path), help="Only write the synthetic log")
-@click.option("--rows", type=click.IntRange(1), default=30_000, show_default=True, help="Rows for --write-log")
-@click.option("--seed", type=click.IntRange(0), default=0, show_default=True, help="Seed for --write-log")
+@click.option(
+    "--write-log",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Only write the synthetic log",
+)
+@click.option(
+    "--rows", type=click.IntRange(1), default=30_000, show_default=True, help="Rows for --write-log"
+)
+@click.option(
+    "--seed", type=click.IntRange(0), default=0, show_default=True, help="Seed for --write-log"
+)
 @click.pass_context
-def demo(context: click.Context, /, write_log: Path | None, rows: int, seed: int, **given: Any) -> None:
+def demo(
+    context: click.Context, /, write_log: Path | None, rows: int, seed: int, **given: Any
+) -> None:
     """Train on a synthetic log in a store of its own, and serve it."""
     if write_log:
         from training.synthetic import shop
@@ -95,7 +105,13 @@ def demo(context: click.Context, /, write_log: Path | None, rows: int, seed: int
         _train_starter(store)
         if not store.bundle().manifest.synthetic:
             raise UserError(f"{store.root} holds real models; the demo needs a store of its own.")
-        url, body = f"http://{settings.host}:{settings.port}", json.dumps(store.bundle().schema.example_request())
-        click.echo(f"\nTry it:\n  curl {url}/predict -H 'content-type: application/json' -d {shlex.quote(body)}")
+        url, body = (
+            f"http://{settings.host}:{settings.port}",
+            json.dumps(store.bundle().schema.example_request()),
+        )
+        click.echo(
+            f"\nTry it:\n  curl {url}/predict -H 'content-type: application/json' "
+            f"-d {shlex.quote(body)}"
+        )
         click.echo(f"The console is at {url}/console and the API's pages at {url}/docs.\n")
         _serve(settings)

@@ -18,7 +18,9 @@ if TYPE_CHECKING:
     from model_store.scorer import Scorer
 
 _ACTOR = "command line"
-_scoring_options = options.together(options.data_argument, options.version_option, options.device_option, options.store_option)
+_scoring_options = options.together(
+    options.data_argument, options.version_option, options.device_option, options.store_option
+)
 
 
 def _scorer(store: Store, version: str | None, device: str) -> "Scorer":
@@ -31,10 +33,23 @@ def _scorer(store: Store, version: str | None, device: str) -> "Scorer":
 
 @click.command()
 @_scoring_options
-@option("--output", "-o", type=click.Path(dir_okay=False, path_type=Path), help="A .csv or .parquet file  [default: standard output]")
+@option(
+    "--output",
+    "-o",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="A .csv or .parquet file  [default: standard output]",
+)
 @click.option("--keep", multiple=True, metavar="COLUMN", help="Copy columns to the output")
 @options.encoding_option
-def score(data: tuple[str, ...], version: str | None, device: str, store: Store, output: Path | None, keep: tuple[str, ...], encoding: str | None) -> None:
+def score(
+    data: tuple[str, ...],
+    version: str | None,
+    device: str,
+    store: Store,
+    output: Path | None,
+    keep: tuple[str, ...],
+    encoding: str | None,
+) -> None:
     """Write a `probability` for each row, in input order."""
     paths, scorer = find_files(data), _scorer(store, version, device)
     from training.offline import score_files
@@ -47,7 +62,14 @@ def score(data: tuple[str, ...], version: str | None, device: str, store: Store,
 @_scoring_options
 @options.outcome_options
 @options.json_option
-def evaluate(data: tuple[str, ...], version: str | None, device: str, store: Store, as_json: bool, **given: Any) -> None:
+def evaluate(
+    data: tuple[str, ...],
+    version: str | None,
+    device: str,
+    store: Store,
+    as_json: bool,
+    **given: Any,
+) -> None:
     """Measure a version's accuracy and calibration on labelled rows."""
     recipe = Recipe().updated({name: value for name, value in given.items() if value is not None})
     paths, scorer = find_files(data), _scorer(store, version, device)
@@ -69,13 +91,26 @@ def versions(store: Store, as_json: bool) -> None:
     if as_json:
         options.print_json({**serving.model_dump(), "versions": summaries})
         return
-    roles = {serving.shadow: "shadow", serving.canary and serving.canary.version: "canary", serving.active: "active"}
+    roles = {
+        serving.shadow: "shadow",
+        serving.canary and serving.canary.version: "canary",
+        serving.active: "active",
+    }
     rows = [["version", "role", "created", "model", "valid AUC", "log loss", ""]]
     for summary in summaries:
         valid = summary.get("metrics", {}).get("valid", {})
         note = summary.get("damaged") or "synthetic" * summary["synthetic"]
         about = summary.get("created", "")[:16].replace("T", " "), summary.get("model", "")
-        rows.append([summary["version"], roles.get(summary["version"], ""), *about, figure(valid.get("auc")), figure(valid.get("logloss")), note])
+        rows.append(
+            [
+                summary["version"],
+                roles.get(summary["version"], ""),
+                *about,
+                figure(valid.get("auc")),
+                figure(valid.get("logloss")),
+                note,
+            ]
+        )
     click.echo(format_table(rows))
 
 

@@ -14,7 +14,11 @@ from model_store.recipe import ModelName, Recipe, Refine, read_recipe
 from model_store.store import Store
 
 _column_options = options.together(
-    option("--config", type=click.Path(exists=True, dir_okay=False, path_type=Path), help="Settings in TOML"),
+    option(
+        "--config",
+        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        help="Settings in TOML",
+    ),
     options.outcome_options,
     option("--ignore", multiple=True, metavar="COLUMN", help="Leave a column out"),
 )
@@ -31,10 +35,14 @@ _training_options = options.together(
 )
 
 
-def _recipe(config: Path | None, ignore: tuple[str, ...], keep: tuple[str, ...] = (), **given: Any) -> Recipe:
+def _recipe(
+    config: Path | None, ignore: tuple[str, ...], keep: tuple[str, ...] = (), **given: Any
+) -> Recipe:
     recipe = read_recipe(config) if config else Recipe()
     lists = {"columns": dict.fromkeys(ignore, "ignore"), "keep": [*recipe.keep, *keep]}
-    return recipe.updated({name: value for name, value in given.items() if value is not None} | lists)
+    return recipe.updated(
+        {name: value for name, value in given.items() if value is not None} | lists
+    )
 
 
 def _files(name: str | None) -> list[Path] | None:
@@ -44,11 +52,25 @@ def _files(name: str | None) -> list[Path] | None:
 @click.command()
 @_training_options
 @option("--test", help="Rows to report on, which training never sees")
-@option("--model", type=click.Choice([*get_args(ModelName), "auto"]), help="[default: edcn with FRNet]")
-@option("--refine", type=click.Choice(get_args(Refine)), help="[default: none once --model is given]")
+@option(
+    "--model", type=click.Choice([*get_args(ModelName), "auto"]), help="[default: edcn with FRNet]"
+)
+@option(
+    "--refine", type=click.Choice(get_args(Refine)), help="[default: none once --model is given]"
+)
 @option("--precision", type=click.Choice(["float32", "int8"]))
-@option("--interactions-from", metavar="VERSION", help="Use the interactions that AutoFIS kept there")
-def train(data: tuple[str, ...], valid: str | None, test: str | None, device: str, store: Store, as_json: bool, **given: Any) -> None:
+@option(
+    "--interactions-from", metavar="VERSION", help="Use the interactions that AutoFIS kept there"
+)
+def train(
+    data: tuple[str, ...],
+    valid: str | None,
+    test: str | None,
+    device: str,
+    store: Store,
+    as_json: bool,
+    **given: Any,
+) -> None:
     """Train on click logs and publish a version."""
     options.require_training()
     recipe, paths = _recipe(**given), (find_files(data), _files(valid), _files(test))
@@ -61,7 +83,14 @@ def train(data: tuple[str, ...], valid: str | None, test: str | None, device: st
     manifest, version = published.manifest, published.version
     active = store.state().serving.active == version
     if as_json:
-        options.print_json({"version": version, "active": active, "model": manifest.model, "metrics": manifest.metrics})
+        options.print_json(
+            {
+                "version": version,
+                "active": active,
+                "model": manifest.model,
+                "metrics": manifest.metrics,
+            }
+        )
         return
     click.echo(format_metrics(manifest.metrics))
     step = "It is active." if active else f"To serve it: ctrserve activate {version}"
@@ -71,7 +100,15 @@ def train(data: tuple[str, ...], valid: str | None, test: str | None, device: st
 @click.command()
 @_training_options
 @option("--models", help="Names parted by commas, such as lr,deepfm,edcn+frnet  [default: all]")
-def compare(data: tuple[str, ...], valid: str | None, models: str | None, device: str, store: Store, as_json: bool, **given: Any) -> None:
+def compare(
+    data: tuple[str, ...],
+    valid: str | None,
+    models: str | None,
+    device: str,
+    store: Store,
+    as_json: bool,
+    **given: Any,
+) -> None:
     """Train several models and compare accuracy, scoring cost and size."""
     options.require_training()
     recipe, paths = _recipe(**given), find_files(data)
@@ -89,16 +126,29 @@ def compare(data: tuple[str, ...], valid: str | None, models: str | None, device
 @click.command()
 @click.argument("data", nargs=-1)
 @_column_options
-@option("--output", "-o", type=click.Path(dir_okay=False, path_type=Path), help="Write the schema as a config")
+@option(
+    "--output",
+    "-o",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write the schema as a config",
+)
 @options.version_option
 @options.store_option
 @options.json_option
-def inspect(data: tuple[str, ...], output: Path | None, version: str | None, store: Store, as_json: bool, **given: Any) -> None:
+def inspect(
+    data: tuple[str, ...],
+    output: Path | None,
+    version: str | None,
+    store: Store,
+    as_json: bool,
+    **given: Any,
+) -> None:
     """Show how a log's columns would be read or, without one, what a version holds."""
     from training import inspection
 
     if len(data) == 1 and data[0] in store.versions() and not Path(data[0]).exists():
-        data, version = (), data[0]
+        version = data[0]
+        data = ()
     if output and output.exists():
         raise UserError(f"{output} exists, and may hold your edits; choose another file.")
     if data:

@@ -27,7 +27,12 @@ class BoundGraph:
     """Runs on the CPU as well, without the capture, which lets any machine test it."""
 
     def __init__(
-        self, graph: bytes, table: FloatMatrix, slots: int, device: Device, sizes: tuple[int, ...] = BATCH_SIZES
+        self,
+        graph: bytes,
+        table: FloatMatrix,
+        slots: int,
+        device: Device,
+        sizes: tuple[int, ...] = BATCH_SIZES,
     ) -> None:
         self._device = device
         with _DEVICE:
@@ -50,7 +55,11 @@ class BoundGraph:
                 self._session.io_binding(),
                 ort.RunOptions(),
             )
-            for name, value in ((TABLE, self._table), (IDS, buffers.ids), (WEIGHTS, buffers.weights)):
+            for name, value in (
+                (TABLE, self._table),
+                (IDS, buffers.ids),
+                (WEIGHTS, buffers.weights),
+            ):
                 buffers.binding.bind_ortvalue_input(name, value)
             buffers.binding.bind_ortvalue_output(OUTPUT, buffers.logits)
         buffers.options.add_run_config_entry("gpu_graph_id", str(size))
@@ -64,9 +73,8 @@ class BoundGraph:
         buffers = self._buffers[size]
         with _DEVICE:
             for buffer, values in ((buffers.ids, ids), (buffers.weights, weights)):
-                if records < size:
-                    values = np.concatenate([values, np.zeros((size - records, ids.shape[1]), values.dtype)])
-                buffer.update_inplace(values)
+                padding = np.zeros((size - records, ids.shape[1]), values.dtype)
+                buffer.update_inplace(np.concatenate([values, padding]) if len(padding) else values)
             self._session.run_with_iobinding(buffers.binding, buffers.options)
             logits: NDArray[np.float32] = buffers.logits.numpy()[:records].copy()
         return logits

@@ -40,7 +40,9 @@ def stability_index(expected: DoubleMatrix, seen: DoubleMatrix) -> Doubles:
     """Each field's population stability index, less what samples of these sizes show by chance."""
     used = (expected + seen > 0).astype(float)
     totals = [(counts + used / 2).sum(axis=1) for counts in (expected, seen)]
-    before, now = ((c + 0.5) / total[:, None] for c, total in zip((expected, seen), totals, strict=True))
+    before, now = (
+        (c + 0.5) / total[:, None] for c, total in zip((expected, seen), totals, strict=True)
+    )
     index = (used * (now - before) * np.log(now / before)).sum(axis=1)
     chance = (used.sum(axis=1) - 1) * (1 / totals[0] + 1 / totals[1])
     return np.asarray(np.maximum(index - chance, 0))

@@ -21,7 +21,9 @@ SERVED_ROLES = ("active", "canary")
 JOINED_LABEL, JOINED_TIME = "_clicked", "_time"
 
 
-LastSeconds = Annotated[float | None, Field(gt=0, le=1e9, description="Use only feedback this recent")]
+LastSeconds = Annotated[
+    float | None, Field(gt=0, le=1e9, description="Use only feedback this recent")
+]
 
 
 class LoopSettings(Strict):

@@ -160,13 +160,16 @@ class Jobs:
                 made = (b.version for b in self.store.bundles() if b.manifest.job == job_id)
                 job.version = next(made, None)
                 job.state, job.reason = "succeeded" if job.version else "failed", reason
-                job.activated = bool(job.version) and job.version == self.store.state().serving.active
+                job.activated = (
+                    bool(job.version) and job.version == self.store.state().serving.active
+                )
         return job
 
     def cancel(self, job_id: str) -> Job:
         self.get(job_id)
         with self.editing(job_id) as job:
             if job.version or not (job.is_open or job.state == "cancelled"):
-                raise Conflict(f"Job {job_id} can no longer be cancelled: it has {'published' if job.version else job.state}.")
+                done = "published" if job.version else job.state
+                raise Conflict(f"Job {job_id} can no longer be cancelled: it has {done}.")
             job.state = "cancelled"
         return job

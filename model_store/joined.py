@@ -33,7 +33,9 @@ def joined_files(files: LoopFiles, since: float = 0) -> list[Path]:
     return [path for path in sorted(files.joined.glob("*.parquet")) if span_of(path)[1] > since]
 
 
-def training_lines(files: LoopFiles, since: float = 0, keys: set[str] | None = None) -> Iterator[bytes]:
+def training_lines(
+    files: LoopFiles, since: float = 0, keys: set[str] | None = None
+) -> Iterator[bytes]:
     """JSON Lines of each record with its label and time, and nothing that the service added."""
     for table in read_joined(files, since, ["record", "clicked", "time"]):
         rows = []
@@ -45,7 +47,9 @@ def training_lines(files: LoopFiles, since: float = 0, keys: set[str] | None = N
         yield msgspec.json.Encoder().encode_lines(rows)
 
 
-def read_joined(files: LoopFiles, since: float = 0, columns: list[str] | None = None) -> Iterator[pa.Table]:
+def read_joined(
+    files: LoopFiles, since: float = 0, columns: list[str] | None = None
+) -> Iterator[pa.Table]:
     for path in joined_files(files, since):
         with suppress(FileNotFoundError):  # Retention has just removed it.
             table = pq.ParquetFile(path).read(columns, use_threads=False)

@@ -32,7 +32,11 @@ EncodedParts = tuple[Encoded, dict[int, UserError], dict[str, int]]
 
 
 def _body_decoder(record: Any, context: Any, no_context: Any = None) -> msgspec.json.Decoder[Any]:
-    fields = [("records", list[record]), ("context", context, no_context), ("top_k", TopK, None)]
+    fields: list[Any] = [
+        ("records", list[record]),
+        ("context", context, no_context),
+        ("top_k", TopK, None),
+    ]
     return msgspec.json.Decoder(msgspec.defstruct("Body", fields, forbid_unknown_fields=True))
 
 
@@ -84,7 +88,9 @@ class KeyLayout:
         )
         self.decoder = _body_decoder(record, record | None)
 
-    def explain(self, record: int, field: int, status: int, text: str, sent: list[str]) -> UserError:
+    def explain(
+        self, record: int, field: int, status: int, text: str, sent: list[str]
+    ) -> UserError:
         name = self.encoder.schema.fields[field].name
         message = describe_problem(name, status, text)
         if status == LEFT_OUT:
@@ -137,11 +143,20 @@ class Part(NamedTuple):
                         part.keys_sent(record),
                     )
                 offset += part.size
-        return encoded, errors, {layout.keys[key]: int(sent[key]) for key in layout.unused if sent[key]}
+        return (
+            encoded,
+            errors,
+            {layout.keys[key]: int(sent[key]) for key in layout.unused if sent[key]},
+        )
 
     def keys_sent(self, record: int) -> list[str]:
         rows = (self.context, self.rows[record])
-        return [self.layout.keys[key] for row in rows for key, value in enumerate(row) if value is not ABSENT]
+        return [
+            self.layout.keys[key]
+            for row in rows
+            for key, value in enumerate(row)
+            if value is not ABSENT
+        ]
 
 
 class Decoded(NamedTuple):
@@ -161,18 +176,25 @@ class RequestDecoder:
             request = _decode(_UNPARSED, body)
             check_count(len(request.records), max_records)
             if len(request.context) > MAX_CONTEXT_BYTES:
-                raise TooLarge(f"The context is larger than the limit of {MAX_CONTEXT_BYTES} bytes.")
+                raise TooLarge(
+                    f"The context is larger than the limit of {MAX_CONTEXT_BYTES} bytes."
+                )
             return Decoded(self._decode_lazily(request), request.top_k)
         layout, context, rows, top_k = self._rows(body)
         if 0 < len(rows) <= min(PART_RECORDS, max_records):
             return Decoded((Part(layout, len(rows), 0, context, rows),), top_k)
         check_count(len(rows), max_records)
         pieces = ((at, rows[at : at + PART_RECORDS]) for at in range(0, len(rows), PART_RECORDS))
-        return Decoded([Part(layout, len(piece), at, context, piece) for at, piece in pieces], top_k)
+        return Decoded(
+            [Part(layout, len(piece), at, context, piece) for at, piece in pieces], top_k
+        )
 
     def _decode_lazily(self, request: Any) -> Iterator[Part]:
         for first in range(0, len(request.records), PART_RECORDS):
-            piece = {"records": request.records[first : first + PART_RECORDS], "context": request.context}
+            piece = {
+                "records": request.records[first : first + PART_RECORDS],
+                "context": request.context,
+            }
             layout, context, rows, _ = self._rows(msgspec.json.encode(piece))
             yield Part(layout, len(rows), first, context, rows)
 

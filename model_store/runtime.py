@@ -20,7 +20,9 @@ _TRIAL_GRAPH = bytes.fromhex(
 )
 
 
-def open_session(graph: bytes, device: Device, threads: int, capture: bool = False) -> ort.InferenceSession:
+def open_session(
+    graph: bytes, device: Device, threads: int, capture: bool = False
+) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     options.inter_op_num_threads = 1
@@ -36,9 +38,7 @@ def open_session(graph: bytes, device: Device, threads: int, capture: bool = Fal
     return session
 
 
-def load_graph(
-    graph: bytes, threads: int
-) -> Callable[[NDArray[np.float32]], NDArray[np.float32]]:
+def load_graph(graph: bytes, threads: int) -> Callable[[NDArray[np.float32]], NDArray[np.float32]]:
     """A function on the CPU from embeddings (records, fields, width) to logits (records,)."""
     run = open_session(graph, "cpu", threads).run
     return lambda embeddings: run([OUTPUT], {INPUT: embeddings})[0]

@@ -28,7 +28,9 @@ Embedded = tuple[NDArray[Any], ...]
 
 @kernel
 def _sigmoid(logits: Doubles, scale: Float, shift: Float) -> Doubles:
-    return 1 / (1 + np.exp(-np.minimum(np.maximum(logits * scale + shift, -MAX_LOGIT), MAX_LOGIT)))
+    served: Doubles = np.minimum(np.maximum(logits * scale + shift, -MAX_LOGIT), MAX_LOGIT)
+    probabilities: Doubles = 1 / (1 + np.exp(-served))
+    return probabilities
 
 
 def to_probabilities(logits: NDArray[Any], calibration: Calibration) -> Doubles:
@@ -83,7 +85,9 @@ class Scorer:
         encoded = encode_records(self.encoder, probes.records)
 
         def gap(expected: list[float]) -> float:
-            return float(np.abs(to_logits(self.score(encoded)) - to_logits(np.array(expected))).max())
+            return float(
+                np.abs(to_logits(self.score(encoded)) - to_logits(np.array(expected))).max()
+            )
 
         if device == "cuda":
             graph, slots = (path / files.LOOKUP_GRAPH).read_bytes(), encoded.ids.shape[1]
@@ -91,10 +95,16 @@ class Scorer:
             self._step = BATCH_SIZES[-1]
         else:
             if probes.int8_probabilities:
-                self._run, self.precision = load_graph((path / files.INT8_GRAPH).read_bytes(), threads), "int8"
+                self._run, self.precision = (
+                    load_graph((path / files.INT8_GRAPH).read_bytes(), threads),
+                    "int8",
+                )
                 if gap(probes.int8_probabilities) <= _PROBE_TOLERANCE:
                     return
-            self._run, self.precision = load_graph((path / files.GRAPH).read_bytes(), threads), "float32"
+            self._run, self.precision = (
+                load_graph((path / files.GRAPH).read_bytes(), threads),
+                "float32",
+            )
         if not (found := gap(probes.probabilities)) <= _PROBE_TOLERANCE:
             raise UserError(f"its probe records score {found:.2g} logits from what was recorded")
 
@@ -112,7 +122,9 @@ class Scorer:
         records, step = len(embedded[0]), self._step
         if records <= step:
             return to_probabilities(run(*embedded), self._calibration)
-        runs = [run(*(array[at : at + step] for array in embedded)) for at in range(0, records, step)]
+        runs = [
+            run(*(array[at : at + step] for array in embedded)) for at in range(0, records, step)
+        ]
         return to_probabilities(np.concatenate(runs), self._calibration)
 
     def score(self, encoded: Encoded) -> Doubles:

@@ -118,7 +118,9 @@ class Store:
         for version in self.versions():
             try:
                 manifest = self.bundle(version).manifest
-                summary = manifest.model_dump(mode="json", include=shown) | {"parent": manifest.lineage.parent}
+                summary = manifest.model_dump(mode="json", include=shown) | {
+                    "parent": manifest.lineage.parent
+                }
             except UserError as error:
                 summary = {"damaged": str(error)}
             summaries.append({"version": version, **summary})

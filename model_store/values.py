@@ -41,7 +41,7 @@ PROBLEMS = {
     NOT_A_NUMBER: "is not a number",
     NOT_A_BOOLEAN: "is not true or false, yes or no, 1 or 0",
     NOT_A_TIME: "is not a time; use ISO 8601 or epoch seconds",
-    AMBIGUOUS_DATE: 'could have its day or its month first; use ISO 8601, or train with format = '
+    AMBIGUOUS_DATE: "could have its day or its month first; use ISO 8601, or train with format = "
     '"day-first" or "month-first" for this column',
     NOT_A_VECTOR: "is not a vector of finite numbers of the trained length",
 }

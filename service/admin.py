@@ -51,7 +51,9 @@ def routes(engine: Engine) -> APIRouter:
             **state.serving.model_dump(),
             "rollback_target": store.rollback_target(state),
             "versions": store.summaries(),
-            "workers": [worker.model_dump(exclude={"statistics", "proposal"}) for worker in workers],
+            "workers": [
+                worker.model_dump(exclude={"statistics", "proposal"}) for worker in workers
+            ],
             "comparisons": comparisons(workers),
         }
 

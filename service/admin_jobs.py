@@ -17,7 +17,9 @@ from service.engine import Engine
 from service.settings import MEGABYTE
 
 _LOG_CHARACTERS = 64 << 10
-_RAW_BODY = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
+_RAW_BODY = {
+    "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+}
 
 
 def routes(engine: Engine) -> APIRouter:
@@ -38,7 +40,9 @@ def routes(engine: Engine) -> APIRouter:
         if int(request.headers.get("content-length", 0)) > limit:
             raise too_large
         if request.headers.get("content-type", "").startswith("multipart/"):
-            raise Malformed("Send the file itself as the body, as `curl --data-binary @log.csv` does.")
+            raise Malformed(
+                "Send the file itself as the body, as `curl --data-binary @log.csv` does."
+            )
         with ExitStack() as stack:
             file = stack.enter_context(replacing(store.folder("datasets") / name, mode=0o600))
             try:
@@ -67,7 +71,10 @@ def routes(engine: Engine) -> APIRouter:
     @router.get("/jobs")
     def list_jobs() -> dict[str, Any]:
         """Newest first."""
-        return {"jobs": [described(job) for job in reversed(jobs.all())], "worker_alive": jobs.has_worker()}
+        return {
+            "jobs": [described(job) for job in reversed(jobs.all())],
+            "worker_alive": jobs.has_worker(),
+        }
 
     @router.get("/jobs/{job_id}")
     def show_job(job_id: str) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The /admin routes for live accuracy, drift, the joined log and scheduled retraining."""
+"""The /admin routes for traffic, live accuracy, drift, the joined log and scheduled retraining."""
 
 from typing import Annotated, Any
 
@@ -13,6 +13,7 @@ from model_store.recipe import Recipe
 from service.admin import Actor
 from service.engine import Engine
 from service.metrics import measure_drift
+from service.tally import SECONDS
 
 
 def routes(engine: Engine) -> APIRouter:
@@ -26,13 +27,24 @@ def routes(engine: Engine) -> APIRouter:
         logging = {"logging": bool(engine.log), "logging_problem": problem}
         return files.accuracy().model_dump(mode="json") | logging
 
+    @router.get("/traffic")
+    def traffic() -> dict[str, Any]:
+        """Each live worker's scoring totals, on every replica."""
+        workers = [
+            {"worker": w.worker, "time": w.time, **w.statistics["traffic"]}
+            for w in live_workers(store)
+        ]
+        return {"latency_bounds": SECONDS, "workers": workers}
+
     @router.get("/drift")
     def drift() -> dict[str, Any]:
         return measure_drift(engine, live_workers(store))
 
     @router.get("/feedback/export", response_class=StreamingResponse)
-    def export(since: Annotated[float, Query(ge=0, le=1e11, description="Epoch seconds")] = 0) -> StreamingResponse:
-        """The joined log as JSON Lines, in a form that `ctrserve train` reads. It holds no scores."""
+    def export(
+        since: Annotated[float, Query(ge=0, le=1e11, description="Epoch seconds")] = 0,
+    ) -> StreamingResponse:
+        """The joined log as JSON Lines that `ctrserve train` reads. It holds no scores."""
         from model_store.joined import training_lines
 
         return StreamingResponse(training_lines(files, since), media_type="application/x-ndjson")

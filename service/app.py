@@ -28,7 +28,10 @@ from service.metrics import render_metrics
 from service.predict import predict
 
 _CONSOLE = Path(__file__).parent / "console"
-_CONSOLE_POLICY = "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; frame-ancestors 'none'"
+_CONSOLE_POLICY = (
+    "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src 'self' data:; "
+    "frame-ancestors 'none'"
+)
 
 
 class PredictRequest(Strict):
@@ -71,12 +74,19 @@ def _as_response(_: Request, error: Exception) -> Response:
 
 def _scoring_routes(engine: Engine) -> APIRouter:
     router, writer = APIRouter(tags=["scoring"]), FeedbackWriter(engine)
-    body = {"requestBody": {"required": True, "content": {"application/json": {"schema": PredictRequest.model_json_schema()}}}}
+    body = {
+        "requestBody": {
+            "required": True,
+            "content": {"application/json": {"schema": PredictRequest.model_json_schema()}},
+        }
+    }
 
     @router.post("/predict", response_model=Prediction, openapi_extra=body)
     async def predict_route(request: Request) -> Response:
         """Click probabilities, in the records' order. Also takes and returns Arrow IPC."""
-        kind, reply, _ = await predict(engine, request.scope, dict(request.headers.raw), await request.body())
+        kind, reply, _ = await predict(
+            engine, request.scope, dict(request.headers.raw), await request.body()
+        )
         return Response(reply, media_type=kind.decode())
 
     @router.post("/explain", openapi_extra=body)
@@ -93,11 +103,16 @@ def _scoring_routes(engine: Engine) -> APIRouter:
         return {
             "version": model.version,
             "synthetic": model.scorer.bundle.manifest.synthetic,
-            "fields": [f.model_dump(include=shown, exclude_none=True) for f in model.schema.request_fields],
+            "fields": [
+                f.model_dump(include=shown, exclude_none=True) for f in model.schema.request_fields
+            ],
             "example": model.schema.example_request(),
         }
 
-    @router.post("/feedback", dependencies=[Depends(HTTPBearer(scheme_name="feedback key", auto_error=False))])
+    @router.post(
+        "/feedback",
+        dependencies=[Depends(HTTPBearer(scheme_name="feedback key", auto_error=False))],
+    )
     async def feedback(sent: Event | Events) -> Receipt:
         """Which of a request's records were shown and clicked. Repeating an event is harmless."""
         return await writer.take(sent.events if isinstance(sent, Events) else [sent])
@@ -115,17 +130,26 @@ def _operating_routes(engine: Engine) -> APIRouter:
     @router.get("/readyz")
     async def readyz() -> dict[str, str]:
         model = engine.follower.ready_routes().active
-        return {"status": "ready", "version": model.version, "device": engine.device, "precision": model.scorer.precision}
+        return {
+            "status": "ready",
+            "version": model.version,
+            "device": engine.device,
+            "precision": model.scorer.precision,
+        }
 
     @router.get("/metrics", response_class=Response)
     async def metrics() -> Response:
         if engine.snapshots:  # By then every worker has shared what it had counted at the call.
             await asyncio.sleep(1.5 * SNAPSHOT_SECONDS)
-        return Response(await asyncio.to_thread(render_metrics, engine), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+        return Response(
+            await asyncio.to_thread(render_metrics, engine), media_type=CONTENT_TYPE_PLAIN_0_0_4
+        )
 
     @router.get("/console", include_in_schema=False)
     async def console() -> FileResponse:
-        return FileResponse(_CONSOLE / "index.html", headers={"Content-Security-Policy": _CONSOLE_POLICY})
+        return FileResponse(
+            _CONSOLE / "index.html", headers={"Content-Security-Policy": _CONSOLE_POLICY}
+        )
 
     return router
 
@@ -149,18 +173,27 @@ def create_app(engine: Engine) -> ASGIApp:
         version=version("ctrserve"),
         lifespan=lambda _: engine.running(),
         redoc_url=None,
-        responses={"4XX": {"model": Error}, 503: {"model": Error, "description": "Not ready, or overloaded"}},
+        responses={
+            "4XX": {"model": Error},
+            503: {"model": Error, "description": "Not ready, or overloaded"},
+        },
     )
     api.engine = engine
     for kind in (UserError, RequestValidationError, HTTPException, OSError):
         api.add_exception_handler(kind, _as_response)
-    key = [Depends(HTTPBearer(scheme_name="API key", auto_error=False))] if engine.settings.api_key else []
+    key = (
+        [Depends(HTTPBearer(scheme_name="API key", auto_error=False))]
+        if engine.settings.api_key
+        else []
+    )
     api.include_router(_scoring_routes(engine), dependencies=key)
     api.include_router(inference_protocol.routes(engine), dependencies=key)
     api.include_router(_operating_routes(engine))
     token = [Depends(HTTPBearer(scheme_name="admin token", auto_error=False))]
     for module in (admin, admin_jobs, admin_loop):
-        api.include_router(module.routes(engine), prefix="/admin", tags=["admin"], dependencies=token)
+        api.include_router(
+            module.routes(engine), prefix="/admin", tags=["admin"], dependencies=token
+        )
     api.mount("/console", StaticFiles(directory=_CONSOLE))
     # Without Starlette's outermost layer, an unexpected error reaches `Front` unanswered.
     api.middleware_stack = api.build_middleware_stack().app  # type: ignore[attr-defined]

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from model_store.arrow_cells import cells_of, to_text
 from model_store.compiled import Doubles, Ints
-from model_store.encoder import first_problem
+from model_store.encoder import Encoded, first_problem
 from model_store.errors import Malformed, TooLarge, UserError, quoted
 from model_store.json_cells import UNUSED
 from model_store.records import PART_RECORDS, EncodedParts, KeyLayout, check_count
@@ -40,10 +40,16 @@ class ArrowPart(NamedTuple):
             if problem := first_problem(encoded.status):
                 record, field = problem
                 status, text = encoded.status[problem], part.cells.text(record, field)
-                errors[position] = layout.explain(part.first + record, field, status, text, part.names)
+                errors[position] = layout.explain(
+                    part.first + record, field, status, text, part.names
+                )
             for name in unused.keys() & part.names:
                 unused[name] += part.size
-        joined = pieces[0] if len(pieces) == 1 else pieces[0]._make(map(np.concatenate, zip(*pieces, strict=True)))
+        joined = (
+            pieces[0]
+            if len(pieces) == 1
+            else Encoded._make(map(np.concatenate, zip(*pieces, strict=True)))
+        )
         return joined, errors, {name: count for name, count in unused.items() if count}
 
 
@@ -62,7 +68,11 @@ def _is_compressed(message: pa.ipc.Message) -> bool:
 def _expanded_bytes(array: pa.Array) -> int:
     """At most how large a column becomes once each repeated value is written out."""
     kind = array.type
-    if pa.types.is_dictionary(kind) and kind.value_type in (pa.string(), pa.large_string(), pa.string_view()):
+    if pa.types.is_dictionary(kind) and kind.value_type in (
+        pa.string(),
+        pa.large_string(),
+        pa.string_view(),
+    ):
         return len(array) * int(_text_lengths(array.dictionary).max(initial=0))
     if pa.types.is_dictionary(kind):
         return len(array) * _expanded_bytes(array.dictionary)
@@ -100,7 +110,9 @@ class ArrowPayload:
             raise Malformed(f"The body is not an Arrow IPC stream: {str(error)[:200]}.") from None
         size = sum(_expanded_bytes(chunk) for column in table.columns for chunk in column.chunks)
         if size > _MAX_EXPANDED_BYTES:
-            raise TooLarge(f"Written out, the columns pass the limit of {_MAX_EXPANDED_BYTES} bytes.")
+            raise TooLarge(
+                f"Written out, the columns pass the limit of {_MAX_EXPANDED_BYTES} bytes."
+            )
         return table
 
     def decode(self, model: Model, max_records: int) -> tuple[Iterable[Scorable], int | None]:
@@ -113,7 +125,10 @@ class ArrowPayload:
         field_of = dict(zip(layout.keys, layout.field_of_key.tolist(), strict=True))
         columns: dict[int, pa.ChunkedArray] = {}
         for name, column in zip(names, table.columns, strict=True):
-            if field_of[name] != UNUSED and columns.setdefault(field_of[name], column) is not column:
+            if (
+                field_of[name] != UNUSED
+                and columns.setdefault(field_of[name], column) is not column
+            ):
                 raise UserError(f"The column {quoted(name)} was sent twice.")
         fields = layout.encoder.schema.fields
         for first in range(0, table.num_rows, _CONVERTED_RECORDS):
@@ -137,7 +152,7 @@ class ArrowPayload:
 
 
 def encode_reply(probabilities: Doubles, positions: Ints | None, metadata: dict[str, str]) -> bytes:
-    columns = {"probability": probabilities}
+    columns: dict[str, np.ndarray] = {"probability": probabilities}
     if positions is not None:
         columns = {"position": positions, "probability": probabilities[positions]}
     table, sink = pa.table(columns, metadata=metadata), pa.BufferOutputStream()

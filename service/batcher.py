@@ -47,7 +47,11 @@ class Batcher:
         batch = [queue.popleft()]
         first, records = batch[0], batch[0].part.size
         while queue and records + queue[0].part.size <= _BATCH_RECORDS:
-            if queue[0].part.layout is not first.part.layout or queue[0].role != first.role or type(queue[0].part) is not type(first.part):
+            if (
+                queue[0].part.layout is not first.part.layout
+                or queue[0].role != first.role
+                or type(queue[0].part) is not type(first.part)
+            ):
                 break
             records += queue[0].part.size
             batch.append(queue.popleft())

@@ -44,7 +44,9 @@ class Engine:
         self.tag, self._requests = secrets.token_hex(4), count()
         self.log = None
         if settings.log_impressions:
-            self.log = ImpressionLog(self.loop_files, self.tag, settings.attribution_seconds, self.tally)
+            self.log = ImpressionLog(
+                self.loop_files, self.tag, settings.attribution_seconds, self.tally
+            )
         self._cache = None
         if settings.redis_url and device == "cpu":
             from service.redis_tier import RedisCache
@@ -57,12 +59,15 @@ class Engine:
             from service.redis_tier import TieredRows
 
             content = scorer.bundle.manifest.checksums[files.EMBEDDINGS]
-            scorer.fetch_rows = TieredRows(scorer.table, content, self._cache, self.settings, self.tally)
+            scorer.fetch_rows = TieredRows(
+                scorer.table, content, self._cache, self.settings, self.tally
+            )
         return Model(scorer, self.tally)
 
     def _statistics(self) -> dict[str, Any]:
         routes = self.follower.routes
         return {
+            "traffic": self.tally.traffic(),
             "trials": self.trials.statistics(),
             "drift": routes and routes.active.drift_counts.astype("<f4").tobytes().hex(),
             "logging_problem": self.log and self.log.problem,
@@ -88,7 +93,7 @@ class Engine:
     async def running(self) -> AsyncIterator[None]:
         self.batcher = Batcher()
         self.trials = Trials(self.batcher, self.tally, self.log, self.settings.max_records)
-        threads = [self.follower, *([self.log] if self.log else [])]
+        threads: list[Follower | ImpressionLog] = [self.follower, *([self.log] if self.log else [])]
         for thread in threads:
             thread.start()
         await asyncio.to_thread(self.follower.settled.wait, _FIRST_LOAD_SECONDS)
@@ -106,12 +111,18 @@ class Engine:
         if self.batcher.waiting_records >= self.settings.max_queue:
             raise Overloaded("Too many records are waiting; try again shortly.")
 
-    async def score(self, payload: Payload, top_k: int | None = None, canary: bool = True) -> tuple[Scored, Ints | None]:
+    async def score(
+        self, payload: Payload, top_k: int | None = None, canary: bool = True
+    ) -> tuple[Scored, Ints | None]:
         """The request's scores from one version, and its best positions if it asks for them."""
         self.admit()
         routes, limit = self.follower.ready_routes(), self.settings.max_records
         model, role, started = routes.active, "active", time.perf_counter()
-        if routes.canary and canary and routes.goes_to_canary(next(iter(payload.decode(model, limit)[0]), None)):
+        if (
+            routes.canary
+            and canary
+            and routes.goes_to_canary(next(iter(payload.decode(model, limit)[0]), None))
+        ):
             model, role = routes.canary, "canary"
         parts, asked = payload.decode(model, limit)
         top_k = asked or top_k

@@ -18,7 +18,9 @@ MAX_RECORDS = 100
 _STATES = {KNOWN: "known", MISSING: "missing", UNSEEN: "unseen"}
 
 
-def _reading(field: Field, number: float, ids: np.ndarray, weights: np.ndarray, first_row: int) -> dict[str, Any]:
+def _reading(
+    field: Field, number: float, ids: np.ndarray, weights: np.ndarray, first_row: int
+) -> dict[str, Any]:
     """What a present value became."""
     if field.type == "number":
         edges = [None, *field.knots, None]
@@ -36,7 +38,9 @@ def _reading(field: Field, number: float, ids: np.ndarray, weights: np.ndarray, 
 def _without_each_field(model: Model, encoded: Encoded, record: int) -> Doubles:
     """The record's score as it is, then with each field in turn missing."""
     schema, slots = model.schema, model.schema.first_slots
-    copies = Encoded(*(np.repeat(array[record : record + 1], len(schema.fields) + 1, 0) for array in encoded))
+    copies = Encoded._make(
+        np.repeat(array[record : record + 1], len(schema.fields) + 1, 0) for array in encoded
+    )
     for at, first_row in enumerate(schema.first_rows[:-1]):
         copies.ids[at + 1, slots[at] : slots[at + 1]] = first_row
         copies.weights[at + 1, slots[at] : slots[at + 1]] = 0
@@ -70,7 +74,13 @@ async def explain(model: Model, body: bytes) -> dict[str, Any]:
                     "probability_if_unknown": float(scores[at + 1]),
                 }
                 if status != MISSING:
-                    entry |= _reading(field, numbers[record, at], encoded.ids[own], encoded.weights[own], first_rows[at])
+                    entry |= _reading(
+                        field,
+                        numbers[record, at],
+                        encoded.ids[own],
+                        encoded.weights[own],
+                        first_rows[at],
+                    )
                 fields.append(entry)
             keys = [key for key in dict.fromkeys(part.keys_sent(record)) if key in unused]
             records.append({"probability": float(scores[0]), "fields": fields, "unused_keys": keys})

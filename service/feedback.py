@@ -32,7 +32,9 @@ class Events(Strict):
 
 class Receipt(Strict):
     accepted: int
-    late: int = Field(description="Events that came after their attribution window, and are dropped")
+    late: int = Field(
+        description="Events that came after their attribution window, and are dropped"
+    )
 
 
 class FeedbackWriter:

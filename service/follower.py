@@ -26,7 +26,12 @@ _log = structlog.get_logger()
 
 class Follower(threading.Thread):
     def __init__(
-        self, store: Store, device: str, load: Callable[[str], Model], tally: Tally, statistics: Callable[[], dict[str, Any]]
+        self,
+        store: Store,
+        device: str,
+        load: Callable[[str], Model],
+        tally: Tally,
+        statistics: Callable[[], dict[str, Any]],
     ) -> None:
         super().__init__(name="follower", daemon=True)
         self.worker = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
@@ -55,7 +60,9 @@ class Follower(threading.Thread):
 
     def run(self) -> None:
         with ExitStack() as presence:
-            present, reported, reported_at = False, None, 0.0
+            present, reported_at = False, 0.0
+            report: dict[str, Any] | None = None
+            reported = report
             state, seen = State(), None
             while not self._stopping:
                 due = time.monotonic() - reported_at >= INTERVAL_SECONDS
@@ -100,12 +107,19 @@ class Follower(threading.Thread):
             return str(error)
 
     def _converge(self, state: State) -> dict[str, Any]:
-        proposal = state.proposal if state.proposal and state.proposal.expires > time.time() else None
+        proposal = (
+            state.proposal if state.proposal and state.proposal.expires > time.time() else None
+        )
         wanted = state.serving.versions | set(proposal.versions if proposal else ())
         # A new proposal always gets a fresh attempt; the bundle may have been repaired.
-        retry = time.monotonic() > self._retry_at or bool(proposal and proposal.id != self._proposal)
+        retry = time.monotonic() > self._retry_at or bool(
+            proposal and proposal.id != self._proposal
+        )
         if retry:
-            self._retry_at, self._proposal = time.monotonic() + _RETRY_SECONDS, proposal.id if proposal else ""
+            self._retry_at, self._proposal = (
+                time.monotonic() + _RETRY_SECONDS,
+                proposal.id if proposal else "",
+            )
         for version, load in list(self._loads.items()):
             if version not in wanted or (retry and load.done() and isinstance(load.result(), str)):
                 self._loads.pop(version).cancel()
@@ -121,7 +135,9 @@ class Follower(threading.Thread):
                 self._switch(state.serving, models)
                 self._revision = state.revision
             else:
-                no_model = "There is no model yet; train one with `ctrserve train` or /admin/retrain."
+                no_model = (
+                    "There is no model yet; train one with `ctrserve train` or /admin/retrain."
+                )
                 self._problem = refused.get(state.serving.active or "", no_model)
             self.settled.set()
         serving = self.routes.serving if self.routes else Serving()
@@ -140,7 +156,9 @@ class Follower(threading.Thread):
             return
         canary = models.get(wanted.canary.version) if wanted.canary else None
         shadow = models.get(wanted.shadow or "")
-        serving = Serving(active=wanted.active, canary=canary and wanted.canary, shadow=shadow and wanted.shadow)
+        serving = Serving(
+            active=wanted.active, canary=canary and wanted.canary, shadow=shadow and wanted.shadow
+        )
         if self.routes and self.routes.serving == serving:
             return
         self._tally.counters["swaps", "done"] += self.routes is not None

@@ -48,7 +48,7 @@ def _check_key(headers: Headers, name: str, *keys: str | None) -> None:
 
 
 class Front:
-    """Plain ASGI around the FastAPI app. Scoring skips its router, which costs as much as a record."""
+    """Plain ASGI around the FastAPI app. Scoring skips the app, for speed."""
 
     def __init__(
         self,
@@ -70,7 +70,9 @@ class Front:
         elif settings.api_key and path not in _OPEN_PATHS and not path.startswith("/console"):
             _check_key(headers, "API key", settings.api_key, settings.admin_token)
 
-    async def _read_rest(self, first: Message, receive: Receive, limit: int, held: list[int]) -> bytes:
+    async def _read_rest(
+        self, first: Message, receive: Receive, limit: int, held: list[int]
+    ) -> bytes:
         chunks, message = [], first
         try:
             async with asyncio.timeout(_BODY_SECONDS):
@@ -79,7 +81,9 @@ class Front:
                     held[0] += len(chunk)
                     self._bytes_in_hand += len(chunk)
                     _check_size(held[0], limit)
-                    if held[0] > 64 << 10 and self._bytes_in_hand > _LARGE_BODIES * max(self._max_body, limit):
+                    if held[0] > 64 << 10 and self._bytes_in_hand > _LARGE_BODIES * max(
+                        self._max_body, limit
+                    ):
                         raise Overloaded("Too many large requests are in hand; try again shortly.")
                     if not message.get("more_body"):
                         return b"".join(chunks)
@@ -113,7 +117,9 @@ class Front:
         except Exception as error:
             # Only the type and the place: an error's text may quote a feature value.
             _log.error("request failed", cause=type(error).__name__, trace=_places(error))
-            status, reply = error_reply(500, "internal", "An internal error; the log has its trace.")
+            status, reply = error_reply(
+                500, "internal", "An internal error; the log has its trace."
+            )
             if scope.get("replied"):
                 reply = None
         finally:
@@ -126,7 +132,9 @@ class Front:
         self._tally.latency[route].observe(perf_counter() - started)
         return None
 
-    async def _through_api(self, scope: Scope, body: bytes | None, receive: Receive, send: Send) -> int:
+    async def _through_api(
+        self, scope: Scope, body: bytes | None, receive: Receive, send: Send
+    ) -> int:
         unread = [] if body is None else [{"type": "http.request", "body": body}]
 
         async def replay() -> Message:
@@ -146,4 +154,6 @@ def _check_size(size: int, limit: int) -> None:
 
 
 def _places(error: Exception) -> list[str]:
-    return [f"{frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)]
+    return [
+        f"{frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)
+    ]

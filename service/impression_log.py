@@ -34,7 +34,9 @@ class Scored(NamedTuple):
 
 
 class ImpressionLog(threading.Thread):
-    def __init__(self, files: LoopFiles, writer: str, attribution_seconds: float, tally: Tally) -> None:
+    def __init__(
+        self, files: LoopFiles, writer: str, attribution_seconds: float, tally: Tally
+    ) -> None:
         super().__init__(name="impressions", daemon=True)
         self._files, self._writer, self._counters = files, writer, tally.counters
         # A file is joined whole, so its span delays the labels.
@@ -90,7 +92,9 @@ class ImpressionLog(threading.Thread):
         """A whole IPC stream, so that a file is readable wherever a crash ends it."""
         import pyarrow as pa  # Only a service that logs pays for this import.
 
-        ids, times, versions, roles, scores, payloads = zip(*group, strict=True) if group else [()] * 6
+        ids, times, versions, roles, scores, payloads = (
+            zip(*group, strict=True) if group else [()] * 6
+        )
         served = zip(roles, payloads, strict=True)
         bodies = [payload.as_json() if role in SERVED_ROLES else None for role, payload in served]
         offsets = pa.array([0, *accumulate(map(len, scores))], pa.int32())
@@ -100,7 +104,9 @@ class ImpressionLog(threading.Thread):
                 "time": np.array(times) / 1000,
                 "version": pa.array(versions, pa.string()),
                 "role": pa.array(roles, pa.string()),
-                "probabilities": pa.ListArray.from_arrays(offsets, np.concatenate([np.empty(0), *scores])),
+                "probabilities": pa.ListArray.from_arrays(
+                    offsets, np.concatenate([np.empty(0), *scores])
+                ),
                 "body": pa.array(bodies, pa.large_binary()),
             }
         )

@@ -21,7 +21,9 @@ from service.settings import MEGABYTE
 _HEADER_LENGTH = "Inference-Header-Content-Length"
 _OUTPUT = "probability"
 _DTYPES = {"BOOL": "?", "FP16": "<f2", "FP32": "<f4", "FP64": "<f8"} | {
-    f"{sign}INT{8 * size}": f"<{'u' if sign else 'i'}{size}" for sign in ("", "U") for size in (1, 2, 4, 8)
+    f"{sign}INT{8 * size}": f"<{'u' if sign else 'i'}{size}"
+    for sign in ("", "U")
+    for size in (1, 2, 4, 8)
 }
 _DECLARED = {"number": "FP64", "boolean": "BOOL", "vector": "FP64"}
 Size = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
@@ -78,13 +80,23 @@ def _column(tensor: _Input, raw: memoryview | None, field: Field | None) -> list
         raise ValueError(f"{len(values)} elements do not fill the shape {tensor.shape}")
     if raw is not None and tensor.datatype in ("FP16", "FP32"):
         narrow = np.frombuffer(raw, _DTYPES[tensor.datatype])
-        if field and field.type in ("category", "hashed", "list", "time") and (np.spacing(np.abs(narrow)) > 1).any():
-            raise ValueError(f"{tensor.datatype} cannot hold these ids exactly; send INT64 or BYTES")
+        if (
+            field
+            and field.type in ("category", "hashed", "list", "time")
+            and (np.spacing(np.abs(narrow)) > 1).any()
+        ):
+            raise ValueError(
+                f"{tensor.datatype} cannot hold these ids exactly; send INT64 or BYTES"
+            )
         values = narrow.astype(str).astype(np.float64).tolist()  # So that 0.1 stays 0.1
     if tensor.datatype.startswith("FP"):  # JSON has no infinity.
         values = [str(v) if isinstance(v, float) and math.isinf(v) else v for v in values]
     width = math.prod(tensor.shape[1:])
-    return values if width == 1 else [values[row * width : (row + 1) * width] for row in range(tensor.shape[0])]
+    return (
+        values
+        if width == 1
+        else [values[row * width : (row + 1) * width] for row in range(tensor.shape[0])]
+    )
 
 
 def _to_request(inference: _Inference, binary: memoryview, model: Model, max_records: int) -> bytes:
@@ -140,7 +152,11 @@ def routes(engine: Engine) -> APIRouter:
 
     @router.get("")
     async def server_metadata() -> dict[str, Any]:
-        return {"name": "ctrserve", "version": installed_version("ctrserve"), "extensions": ["binary_tensor_data"]}
+        return {
+            "name": "ctrserve",
+            "version": installed_version("ctrserve"),
+            "extensions": ["binary_tensor_data"],
+        }
 
     @router.get("/health/live")
     async def live() -> dict[str, bool]:
@@ -171,7 +187,13 @@ def routes(engine: Engine) -> APIRouter:
             for field in model.schema.request_fields
         ]
         outputs = [{"name": _OUTPUT, "datatype": "FP64", "shape": [-1]}]
-        return {"name": name, "versions": [model.version], "platform": "ctrserve", "inputs": inputs, "outputs": outputs}
+        return {
+            "name": name,
+            "versions": [model.version],
+            "platform": "ctrserve",
+            "inputs": inputs,
+            "outputs": outputs,
+        }
 
     @router.post("/models/{name}/infer")
     @router.post("/models/{name}/versions/{version}/infer", include_in_schema=False)
@@ -185,10 +207,20 @@ def routes(engine: Engine) -> APIRouter:
             if wanted.parameters and wanted.parameters.binary_data is not None:
                 as_binary = wanted.parameters.binary_data
         body = _to_request(inference, binary, active(request), settings.max_records)
-        scored, _ = await engine.score(JsonPayload(body), canary="version" not in request.path_params)
+        scored, _ = await engine.score(
+            JsonPayload(body), canary="version" not in request.path_params
+        )
         raw = scored.probabilities.astype("<f8").tobytes() if as_binary else b""
-        output: dict[str, Any] = {"name": _OUTPUT, "datatype": "FP64", "shape": [len(scored.probabilities)]}
-        output |= {"parameters": {"binary_data_size": len(raw)}} if as_binary else {"data": scored.probabilities.tolist()}
+        output: dict[str, Any] = {
+            "name": _OUTPUT,
+            "datatype": "FP64",
+            "shape": [len(scored.probabilities)],
+        }
+        output |= (
+            {"parameters": {"binary_data_size": len(raw)}}
+            if as_binary
+            else {"data": scored.probabilities.tolist()}
+        )
         header = msgspec.json.encode(
             {
                 "model_name": name,
@@ -200,6 +232,8 @@ def routes(engine: Engine) -> APIRouter:
         )
         if not as_binary:
             return Response(header, media_type="application/json")
-        return Response(header + raw, 200, {_HEADER_LENGTH: str(len(header))}, "application/octet-stream")
+        return Response(
+            header + raw, 200, {_HEADER_LENGTH: str(len(header))}, "application/octet-stream"
+        )
 
     return router

@@ -1,4 +1,4 @@
-"""GET /metrics: the counters of this replica's workers, and what the store knows of all replicas."""
+"""GET /metrics: this replica's counters, and what the store knows of all replicas."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
@@ -49,17 +49,32 @@ def measure_drift(engine: Engine, workers: list[Heartbeat]) -> dict[str, Any]:
     seen = np.zeros_like(expected)
     for worker in workers:
         if worker.serving.active == model.version and worker.statistics.get("drift"):
-            seen += np.frombuffer(bytes.fromhex(worker.statistics["drift"]), "<f4").reshape(seen.shape)
+            seen += np.frombuffer(bytes.fromhex(worker.statistics["drift"]), "<f4").reshape(
+                seen.shape
+            )
     sampled = float(seen[0].sum())
     fields = [
-        {"name": field.name, "psi": psi, "expected": (before / before.sum()).tolist(), "seen": (now / sampled).tolist()}
-        for field, psi, before, now in zip(model.schema.fields, stability_index(expected, seen).tolist(), expected, seen, strict=True)
+        {
+            "name": field.name,
+            "psi": psi,
+            "expected": (before / before.sum()).tolist(),
+            "seen": (now / sampled).tolist(),
+        }
+        for field, psi, before, now in zip(
+            model.schema.fields,
+            stability_index(expected, seen).tolist(),
+            expected,
+            seen,
+            strict=True,
+        )
         if field.serving_value is None and sampled >= _FEWEST_DRIFT_RECORDS
     ]
     return {"version": model.version, "sampled_records": round(sampled), "fields": fields}
 
 
-def _gauge(name: str, text: str, labels: list[str], samples: Iterable[tuple[Iterable[str], float]]) -> Metric:
+def _gauge(
+    name: str, text: str, labels: list[str], samples: Iterable[tuple[Iterable[str], float]]
+) -> Metric:
     family = GaugeMetricFamily(f"ctrserve_{name}", text, labels=labels)
     for values, value in samples:
         family.add_metric(list(values), value)
@@ -82,7 +97,9 @@ class _Collector(Collector):
             histogram = HistogramMetricFamily(f"ctrserve_{name}", text, labels=labels)
             for key, values in self.totals.items():
                 if key[0] == name:
-                    buckets = zip([*map(str, map(float, bounds)), "+Inf"], np.cumsum(values[:-1]), strict=True)
+                    buckets = zip(
+                        [*map(str, map(float, bounds)), "+Inf"], np.cumsum(values[:-1]), strict=True
+                    )
                     histogram.add_metric(key[1:], list(buckets), values[-1])
             yield histogram
         with suppress(OSError):  # The counters matter most when the store is in trouble.
@@ -91,18 +108,29 @@ class _Collector(Collector):
     def _from_store(self) -> Iterator[Metric]:
         engine, routes = self.engine, self.engine.follower.routes
         workers, jobs = live_workers(engine.store), Jobs(engine.store)
-        models = {"active": routes.active, "canary": routes.canary, "shadow": routes.shadow} if routes else {}
+        models = (
+            {"active": routes.active, "canary": routes.canary, "shadow": routes.shadow}
+            if routes
+            else {}
+        )
         served = [((role, model.version), 1) for role, model in models.items() if model]
         yield _gauge("model_info", "The versions in service", ["role", "version"], served)
         yield _gauge("ready", "Whether a model is being served", [], [((), routes is not None)])
         yield _gauge("workers", "Live serving workers of all replicas", [], [((), len(workers))])
-        yield _gauge("job_worker_alive", "Whether a worker runs jobs", [], [((), jobs.has_worker())])
+        yield _gauge(
+            "job_worker_alive", "Whether a worker runs jobs", [], [((), jobs.has_worker())]
+        )
         states = Counter(job.state for job in jobs.all())
         yield _gauge("jobs", "Jobs in the store", ["state"], [((s,), n) for s, n in states.items()])
         stopped = sum(bool(worker.statistics.get("logging_problem")) for worker in workers)
         stopped = max(stopped, bool(engine.log and engine.log.problem))
-        yield _gauge("logging_stopped", "Workers that cannot write impressions", [], [((), stopped)])
-        gaps = [((c["role"], c["version"], c["active"]), c["mean_absolute_difference"]) for c in comparisons(workers)]
+        yield _gauge(
+            "logging_stopped", "Workers that cannot write impressions", [], [((), stopped)]
+        )
+        gaps = [
+            ((c["role"], c["version"], c["active"]), c["mean_absolute_difference"])
+            for c in comparisons(workers)
+        ]
         text = "Mean absolute difference from the active version's scores"
         yield _gauge("trial_score_difference", text, ["role", "version", "active"], gaps)
         fields = measure_drift(engine, workers)["fields"] if routes else []
@@ -110,9 +138,15 @@ class _Collector(Collector):
         yield _gauge("drift_psi", text, ["field"], [((f["name"],), f["psi"]) for f in fields])
         accuracy = engine.loop_files.accuracy().versions
         shown = [((a.version, a.role), a.impressions) for a in accuracy]
-        yield _gauge("live_impressions", "Impressions behind the live figures", ["version", "role"], shown)
+        yield _gauge(
+            "live_impressions", "Impressions behind the live figures", ["version", "role"], shown
+        )
         for name in ("logloss", "auc", "predicted_over_observed"):
-            samples = [((a.version, a.role, bound), n) for a in accuracy for bound, n in getattr(a, name) or ()]
+            samples = [
+                ((a.version, a.role, bound), n)
+                for a in accuracy
+                for bound, n in getattr(a, name) or ()
+            ]
             text = f"Live {name.replace('_', ' ')}, with its 95% interval"
             yield _gauge(f"live_{name}", text, ["version", "role", "bound"], samples)
 

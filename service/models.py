@@ -66,7 +66,9 @@ class Model:
 
         ids, status, counted = encoded.ids, encoded.status, probabilities
         if errors:
-            kept = np.repeat([at not in errors for at in range(len(parts))], [p.size for p in parts])
+            kept = np.repeat(
+                [at not in errors for at in range(len(parts))], [p.size for p in parts]
+            )
             ids, status, counted = ids[kept], status[kept], counted[kept]
         if role in SERVED_ROLES:
             count_records(status, counted, self._by_field, tally.scores(role))
@@ -80,7 +82,10 @@ class Model:
         if len(parts) == 1:
             return [errors.get(0, probabilities)]
         ends = zip(parts, accumulate(part.size for part in parts), strict=True)
-        return [errors.get(at) or probabilities[end - part.size : end] for at, (part, end) in enumerate(ends)]
+        return [
+            errors.get(at) or probabilities[end - part.size : end]
+            for at, (part, end) in enumerate(ends)
+        ]
 
     def _sample_for_drift(self, ids: np.ndarray) -> None:
         if self._sampled + len(ids) > len(self._drift_sample):

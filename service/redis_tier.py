@@ -1,4 +1,4 @@
-"""Embeddings past the local tier come from Redis. It is a cache: the bundle's file always stands in.
+"""Embeddings past the local tier come from Redis, or else from the bundle's file.
 
 The table is ordered most common first, so the local tier is simply its first rows, in pages that
 every worker maps.
@@ -16,7 +16,7 @@ import structlog
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
-from model_store.compiled import FloatMatrix, IdMatrix, Ints
+from model_store.compiled import FloatMatrix, IdMatrix
 from model_store.errors import UserError
 from service.settings import MEGABYTE, Settings
 from service.tally import Tally
@@ -65,12 +65,16 @@ class RedisCache:
             return None
         self._reading = self._reader.submit(self._call, lambda client: client.mget(keys))
         try:
-            values: list[bytes | None] = self._reading.result(self._settings.redis_deadline_ms / 1000)
+            values: list[bytes | None] = self._reading.result(
+                self._settings.redis_deadline_ms / 1000
+            )
         except Exception as error:  # Whatever went wrong, the file has the same rows.
             self._counters["redis_errors", "read"] += 1
             self._rest_until = time.monotonic() + _REST_SECONDS
             if not self._failing:
-                _log.warning("Redis failed; reading embeddings from the bundle", cause=type(error).__name__)
+                _log.warning(
+                    "Redis failed; reading embeddings from the bundle", cause=type(error).__name__
+                )
             self._failing = True
             return None
         self._failing = False
@@ -96,7 +100,14 @@ class RedisCache:
 class TieredRows:
     """A `RowFetcher` for one table."""
 
-    def __init__(self, table: FloatMatrix, content_hash: str, cache: RedisCache, settings: Settings, tally: Tally) -> None:
+    def __init__(
+        self,
+        table: FloatMatrix,
+        content_hash: str,
+        cache: RedisCache,
+        settings: Settings,
+        tally: Tally,
+    ) -> None:
         self._table, self._cache, self._counters = table, cache, tally.counters
         self._local_rows = min(int(settings.local_tier_mb * MEGABYTE / table[0].nbytes), len(table))
         # The braces put a table's keys in one cluster slot, which one MGET needs.
@@ -106,13 +117,15 @@ class TieredRows:
         self._value = np.dtype([("row", "<f4", table.shape[1:]), ("check", "<u8")])
         table[: self._local_rows].reshape(-1)[:: _PAGE_BYTES // table.itemsize].sum()  # Warm it.
 
-    def _checks(self, ids: Ints, rows: FloatMatrix) -> np.ndarray:
+    def _checks(self, ids: np.ndarray, rows: FloatMatrix) -> np.ndarray:
         """Ties a value to its table and row, so a damaged or misplaced one reads as a miss."""
         words = rows.view(np.uint32).astype(np.uint64) @ self._factors[1:]
         return np.asarray(words + (ids.astype(np.uint64) + 1) * self._factors[0])
 
     def __call__(self, ids: IdMatrix) -> tuple[IdMatrix, FloatMatrix]:
-        cold = np.flatnonzero(ids >= self._local_rows) if self._local_rows < len(self._table) else ()
+        cold = (
+            np.flatnonzero(ids >= self._local_rows) if self._local_rows < len(self._table) else ()
+        )
         self._counters["embedding_lookups", "local"] += ids.size - len(cold)
         if not len(cold):
             return ids, self._table
@@ -124,7 +137,9 @@ class TieredRows:
             return ids, self._table
         size = self._value.itemsize
         blank = bytes(size)
-        found = np.frombuffer(b"".join([v if v and len(v) == size else blank for v in values]), self._value)
+        found = np.frombuffer(
+            b"".join([v if v and len(v) == size else blank for v in values]), self._value
+        )
         hit = found["check"] == self._checks(wanted, found["row"])
         hits = np.flatnonzero(hit)
         self._counters["embedding_lookups", "redis"] += len(hits)
@@ -135,7 +150,7 @@ class TieredRows:
         ids.ravel()[cold[hits]] = ~hits
         return ids, np.ascontiguousarray(found["row"])
 
-    def _fill(self, ids: Ints) -> None:
+    def _fill(self, ids: np.ndarray) -> None:
         values = np.empty(len(ids), self._value)
         values["row"] = self._table[ids]
         values["check"] = self._checks(ids, values["row"])

@@ -48,7 +48,9 @@ def worker_app() -> ASGIApp:
 def _completed(settings: Settings, device: Device) -> Settings:
     settings, store, cpus = settings.model_copy(), Store(settings.store), loky.cpu_count()
     # Processes scale better than one model's threads. On a GPU, each would hold its own table.
-    settings.workers = settings.workers or (1 if device == "cuda" else min(cpus, _MAX_DEFAULT_WORKERS))
+    settings.workers = settings.workers or (
+        1 if device == "cuda" else min(cpus, _MAX_DEFAULT_WORKERS)
+    )
     settings.threads = settings.threads or max(cpus // settings.workers, 1)
     if not settings.admin_token:
         settings.admin_token = store.secret("admin-token")
@@ -61,7 +63,9 @@ def _completed(settings: Settings, device: Device) -> Settings:
 
 def _check_address(host: str, port: int) -> None:
     try:
-        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+        socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        ).close()
     except OSError as error:
         raise UserError(f"Cannot listen on {host}:{port}: {error.strerror}.") from None
 
@@ -80,7 +84,12 @@ def prepare(settings: Settings) -> tuple[Settings, Device]:
 
 
 def serve(settings: Settings, device: Device) -> None:
-    _log.info("starting", url=f"http://{settings.host}:{settings.port}", workers=settings.workers, threads=settings.threads)
+    _log.info(
+        "starting",
+        url=f"http://{settings.host}:{settings.port}",
+        workers=settings.workers,
+        threads=settings.threads,
+    )
     # uvicorn raises SIGTERM again once it has drained; leave through the usual clean-up.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     with tempfile.TemporaryDirectory(prefix="ctrserve-") as folder:

@@ -21,7 +21,9 @@ class Settings(WorkerSettings, LoopSettings):
     host: str = Field("127.0.0.1", description="Address to listen on")
     port: int = Field(8000, ge=1, le=65535, description="Port to listen on")
     workers: PositiveInt | None = Field(None, description="Processes [default: one a CPU, up to 8]")
-    threads: PositiveInt | None = Field(None, description="Model threads a process [default: CPUs / workers]")
+    threads: PositiveInt | None = Field(
+        None, description="Model threads a process [default: CPUs / workers]"
+    )
     job_worker: bool = Field(True, description="Run retraining jobs here, if torch is installed")
     name: str = Field("ctr", pattern=r"^[\w.-]+$", description="Model name under /v2/models")
 
@@ -39,5 +41,7 @@ class Settings(WorkerSettings, LoopSettings):
     max_records: PositiveInt = Field(10_000, description="Most records in a request")
     max_queue: PositiveInt = Field(2048, description="Records that may wait in a process")
     max_upload_mb: PositiveFloat = Field(4096, description="Largest uploaded log")
-    swap_timeout_seconds: PositiveFloat = Field(120, description="Time for workers to load a version")
+    swap_timeout_seconds: PositiveFloat = Field(
+        120, description="Time for workers to load a version"
+    )
     drain_seconds: PositiveInt = Field(20, description="Time for open requests after SIGTERM")

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections import defaultdict
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -9,7 +10,23 @@ import numpy as np
 from model_store.compiled import ByteMatrix, Counts, Doubles, kernel
 from model_store.values import UNSEEN
 
-SECONDS = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 10.0)
+SECONDS = (
+    1e-4,
+    2.5e-4,
+    5e-4,
+    1e-3,
+    2.5e-3,
+    5e-3,
+    0.01,
+    0.025,
+    0.05,
+    0.1,
+    0.25,
+    0.5,
+    1.0,
+    2.5,
+    10.0,
+)
 RECORDS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 SCORES = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _SCORE_BOUNDS = np.array(SCORES)
@@ -32,7 +49,9 @@ class Histogram:
 
 
 @kernel
-def count_records(status: ByteMatrix, probabilities: Doubles, by_field: Counts, by_score: Counts) -> None:
+def count_records(
+    status: ByteMatrix, probabilities: Doubles, by_field: Counts, by_score: Counts
+) -> None:
     """Add to each field's known, missing and unseen counts, and to a histogram of scores."""
     for record in range(len(status)):
         for field in range(status.shape[1]):
@@ -69,9 +88,32 @@ class Tally:
                 self._unused_keys.add(key)
             self.counters["unused_keys", key if key in self._unused_keys else "(other)"] += count
 
+    def traffic(self) -> dict[str, Any]:
+        """Totals for the scoring routes, small enough for a heartbeat."""
+
+        def scores(route: str) -> bool:
+            return route.endswith(("/predict", "/infer"))
+
+        counts = [
+            (key[2], n)
+            for key, n in self.counters.copy().items()
+            if key[0] == "requests" and scores(key[1])
+        ]
+        latencies = [each.counts for route, each in self.latency.copy().items() if scores(route)]
+        return {
+            "requests": sum(n for _, n in counts),
+            "failures": sum(n for status, n in counts if status != "200"),
+            "records": self.batch_records.counts[-1],
+            "latency": np.sum([Histogram(SECONDS).counts, *latencies], axis=0)[:-1].tolist(),
+        }
+
     def snapshot(self) -> bytes:
-        series: list[tuple[Key, list[float]]] = [(key, [n]) for key, n in self.counters.copy().items()]
-        series += [(("request_seconds", route), h.counts) for route, h in self.latency.copy().items()]
+        series: list[tuple[Key, list[float]]] = [
+            (key, [n]) for key, n in self.counters.copy().items()
+        ]
+        series += [
+            (("request_seconds", route), h.counts) for route, h in self.latency.copy().items()
+        ]
         series += [(("stage_seconds", stage), [n]) for stage, n in self.stage_seconds.items()]
         series += [(("score", role), n[0].tolist()) for role, n in self._by_score.copy().items()]
         series.append((("batch_records",), self.batch_records.counts))

@@ -33,7 +33,9 @@ class Retrial(NamedTuple):
 class Trials:
     """Works only in moments when no request is waiting, and drops what finds no such moment."""
 
-    def __init__(self, batcher: Batcher, tally: Tally, log: ImpressionLog | None, max_records: int) -> None:
+    def __init__(
+        self, batcher: Batcher, tally: Tally, log: ImpressionLog | None, max_records: int
+    ) -> None:
         self._log = log
         self._batcher, self._counters, self._max_records = batcher, tally.counters, max_records
         self._queue: deque[Retrial] = deque()
@@ -60,7 +62,10 @@ class Trials:
     async def _idle_moment(self, deadline: float) -> bool:
         while perf_counter() < deadline:
             await asyncio.sleep(_PAUSE_SECONDS)
-            if not self._batcher.waiting_records and perf_counter() - self._batcher.last_finished > 1e-4:
+            if (
+                not self._batcher.waiting_records
+                and perf_counter() - self._batcher.last_finished > 1e-4
+            ):
                 return True
         return False
 
@@ -93,10 +98,14 @@ class Trials:
             self._record(retrial, scores[id(retrial)])
 
     @staticmethod
-    def _score(work: list[tuple[Retrial, Scorable]], scores: dict[int, list[Doubles | UserError]]) -> None:
+    def _score(
+        work: list[tuple[Retrial, Scorable]], scores: dict[int, list[Doubles | UserError]]
+    ) -> None:
         for _, alike in groupby(work, lambda item: (item[1].layout, type(item[1]), item[0].role)):
             retrials, parts = zip(*alike, strict=True)
-            for retrial, result in zip(retrials, retrials[0].model.score(parts, retrials[0].role), strict=True):
+            for retrial, result in zip(
+                retrials, retrials[0].model.score(parts, retrials[0].role), strict=True
+            ):
                 scores[id(retrial)].append(result)
         work.clear()
 
@@ -107,11 +116,23 @@ class Trials:
             return
         served, again = retrial.served, np.concatenate(good)
         if self._log:
-            self._log.add(served._replace(version=retrial.model.version, role=retrial.role, probabilities=again))
+            self._log.add(
+                served._replace(
+                    version=retrial.model.version, role=retrial.role, probabilities=again
+                )
+            )
         if retrial.role == "shadow":
-            key, active, candidate = ("shadow", retrial.model.version, served.version), served.probabilities, again
+            key, active, candidate = (
+                ("shadow", retrial.model.version, served.version),
+                served.probabilities,
+                again,
+            )
         else:
-            key, active, candidate = ("canary", served.version, retrial.model.version), again, served.probabilities
+            key, active, candidate = (
+                ("canary", served.version, retrial.model.version),
+                again,
+                served.probabilities,
+            )
         sums = [len(active), active.sum(), candidate.sum(), active @ active, candidate @ candidate]
         sums += [active @ candidate, np.abs(active - candidate).sum()]
         self._sums[key] = self._sums.pop(key, 0.0) + np.array(sums)
@@ -141,7 +162,9 @@ def comparisons(workers: list[Heartbeat]) -> list[dict[str, Any]]:
                 "mean_score": candidate,
                 "active_mean_score": active,
                 "mean_absolute_difference": gap,
-                "correlation": (product - active * candidate) / spreads**0.5 if spreads > 1e-24 else None,
+                "correlation": (product - active * candidate) / spreads**0.5
+                if spreads > 1e-24
+                else None,
             }
         )
     return found

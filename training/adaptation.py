@@ -1,4 +1,4 @@
-"""Fitting without tuning: regularisation is chosen on validation rows, and small logs get more care."""
+"""Fitting without tuning: validation rows choose the regularisation."""
 
 import copy
 from collections.abc import Callable
@@ -34,7 +34,9 @@ def architecture_for(recipe: Recipe, fields: int) -> Architecture:
         refine=recipe.refine or ("none" if recipe.model else "frnet"),
         # EDCN's cost grows with the square of fields * width.
         width=recipe.width or backbone.default_width or min(max(200 // fields * 2, 4), 16),
-        first_order=(backbone.first_order or not recipe.model) if recipe.first_order is None else recipe.first_order,
+        first_order=(backbone.first_order or not recipe.model)
+        if recipe.first_order is None
+        else recipe.first_order,
         network=recipe.network,
         frnet=recipe.frnet,
     )
@@ -60,7 +62,10 @@ def _candidates(architecture: Architecture, fitter: Fitter) -> dict[str, Fitter]
     names = ("learning_rate", "embedding_penalty", "network_penalty", "forgetting")
     given = fitter.settings.model_dump(exclude_none=True)
     order = list(levels)[:: 1 if rows < 100_000 else -1]
-    filled = {level: fitter.varied(**dict(zip(names, levels[level], strict=True)) | given) for level in order}
+    filled = {
+        level: fitter.varied(**dict(zip(names, levels[level], strict=True)) | given)
+        for level in order
+    }
     if not (searched and fitter.settings.adapt) or given.keys() >= set(names):
         return {order[0]: filled[order[0]]}
     return filled
@@ -77,7 +82,9 @@ def fit_once(architecture: Architecture, fitter: Fitter) -> ClickModel:
     return model
 
 
-def _refit(start: Callable[[Fitter], ClickModel], model: ClickModel, epochs: float, fitter: Fitter) -> ClickModel:
+def _refit(
+    start: Callable[[Fitter], ClickModel], model: ClickModel, epochs: float, fitter: Fitter
+) -> ClickModel:
     """Learn from the validation rows too, which in a log with times are the latest."""
     same_steps = fitter.varied(batch_size=fitter.batch_size)
     if epochs <= 1 or fitter.train.size > _LARGEST_REFITTED_ROWS:
@@ -86,16 +93,20 @@ def _refit(start: Callable[[Fitter], ClickModel], model: ClickModel, epochs: flo
         again = replace(same_steps.varied(learning_rate=rate), train=Shards.of(fitter.valid))
     else:
         again = replace(same_steps, train=fitter.train + Shards.of(fitter.valid))
-        model = start(again)
+        model = start(fitter)
     again.fit(model, "with the validation rows", epochs)
     return model
 
 
-def fit_then_refit(start: Callable[[Fitter], ClickModel], fitter: Fitter, own_validation: bool) -> Fitted:
+def fit_then_refit(
+    start: Callable[[Fitter], ClickModel], fitter: Fitter, own_validation: bool
+) -> Fitted:
     model = start(fitter)
     history = fitter.fit(model, "warm start")
     refit = own_validation and fitter.settings.adapt
-    return Fitted(_refit(start, model, history.best_epoch, fitter) if refit else model, fitter.settings, model)
+    return Fitted(
+        _refit(start, model, history.best_epoch, fitter) if refit else model, fitter.settings, model
+    )
 
 
 def fit_adaptively(architecture: Architecture, fitter: Fitter, own_validation: bool) -> Fitted:
@@ -110,9 +121,13 @@ def fit_adaptively(architecture: Architecture, fitter: Fitter, own_validation: b
         return Fitted(model, fitter.settings, model)
 
     architecture = model.architecture  # With what its search has selected
-    everything = replace(fitter, train=fitter.train + Shards.of(fitter.valid)) if own_validation else fitter
+    everything = (
+        replace(fitter, train=fitter.train + Shards.of(fitter.valid)) if own_validation else fitter
+    )
     inputs = _inputs(architecture, fitter)
-    spent = sum(found.step * each.batch_size for found, _, each in tried) + student_passes(everything.train.size)
+    spent = sum(found.step * each.batch_size for found, _, each in tried) + student_passes(
+        everything.train.size
+    )
     teachers = int((_WORK_FOR_ENSEMBLES / inputs - spent) / (history.step * fitter.batch_size))
     if teachers >= 2 and backbone_of(architecture.model).normalised:
         start = partial(_start, architecture)
@@ -120,5 +135,9 @@ def fit_adaptively(architecture: Architecture, fitter: Fitter, own_validation: b
         student = distil(ensemble, start, everything)
         return Fitted(student, fitter.settings, model if own_validation else student)
     if own_validation:
-        return Fitted(_refit(partial(_start, architecture), model, history.best_epoch, fitter), fitter.settings, model)
+        return Fitted(
+            _refit(partial(_start, architecture), model, history.best_epoch, fitter),
+            fitter.settings,
+            model,
+        )
     return Fitted(model, fitter.settings, model)

@@ -46,14 +46,18 @@ def load_model(bundle: Bundle) -> ClickModel:
 def graph_logits(graph: onnx.ModelProto, model: ClickModel, rows: Rows, step: int = 512) -> Doubles:
     run = load_graph(graph.SerializeToString(), torch.get_num_threads())
     pieces = (rows.take(slice(first, first + step)) for first in range(0, rows.size, step))
-    return np.concatenate([run(model.embed_rows(piece).numpy()) for piece in pieces]).astype(np.float64)
+    return np.concatenate([run(model.embed_rows(piece).numpy()) for piece in pieces]).astype(
+        np.float64
+    )
 
 
 def _check_graph(graph: onnx.ModelProto, model: ClickModel, rows: Rows) -> None:
     for size in _CHECKED_BATCH_SIZES:
         some = rows.take(np.arange(max(size, 14)) % rows.size)
         expected = model.logits(some)
-        gaps = np.abs(graph_logits(graph, model, some, size) - expected) / np.maximum(np.abs(expected) / 10, 1)
+        gaps = np.abs(graph_logits(graph, model, some, size) - expected) / np.maximum(
+            np.abs(expected) / 10, 1
+        )
         if not gaps.max() <= _LOGIT_TOLERANCE:
             raise UserError(
                 f"The ONNX graph differs from PyTorch by {gaps.max():.2g} logits at batch size "
@@ -62,7 +66,11 @@ def _check_graph(graph: onnx.ModelProto, model: ClickModel, rows: Rows) -> None:
 
 
 def _try_int8(
-    graph: onnx.ModelProto, model: ClickModel, data: Prepared, manifest: Manifest, say: Callable[[str], None]
+    graph: onnx.ModelProto,
+    model: ClickModel,
+    data: Prepared,
+    manifest: Manifest,
+    say: Callable[[str], None],
 ) -> onnx.ModelProto | None:
     small = quantise(graph, model.embed_rows(data.train.sample(8192)).numpy())
     if small is None:
@@ -70,7 +78,9 @@ def _try_int8(
         return None
     rows = data.valid.take(slice(_INT8_ROWS))
     before, after = (
-        summarise(to_probabilities(graph_logits(each, model, rows), manifest.calibration), rows.outcomes)
+        summarise(
+            to_probabilities(graph_logits(each, model, rows), manifest.calibration), rows.outcomes
+        )
         for each in (graph, small)
     )
     loss = (before["auc"] or 0) - (after["auc"] or 0)
@@ -78,12 +88,20 @@ def _try_int8(
     kept = loss <= _INT8_AUC_LOSS and abs(shift) <= _INT8_CALIBRATION_SHIFT
     manifest.details["int8"] = {"kept": kept, "auc_loss": loss, "calibration_shift": shift}
     verdict = "kept" if kept else "dropped, so the version serves float32"
-    say(f"Int8 changes validation AUC by {-loss:+.5f} and predicted clicks by {shift:+.2%}: {verdict}.")
+    say(
+        f"Int8 moves validation AUC by {-loss:+.5f} and predicted clicks by {shift:+.2%}: "
+        f"{verdict}."
+    )
     return small if kept else None
 
 
 def write_bundle(
-    folder: Path, model: ClickModel, data: Prepared, manifest: Manifest, fitted: NDArray[np.uint64], say: Callable[[str], None]
+    folder: Path,
+    model: ClickModel,
+    data: Prepared,
+    manifest: Manifest,
+    fitted: NDArray[np.uint64],
+    say: Callable[[str], None],
 ) -> Scorer:
     """Returns the bundle loaded as a server would load it."""
     folder.mkdir()
@@ -96,18 +114,29 @@ def write_bundle(
     records = draw_probes(schema, vocabulary)
     ids, weights, _ = encode_records(data.encoder, records)
     rows = Rows(ids, weights, np.zeros(len(ids)), np.ones(len(ids)))
-    probes = Probes(records=records, probabilities=to_probabilities(model.logits(rows), manifest.calibration).tolist())
-    if manifest.recipe.precision == "int8" and (small := _try_int8(graph, model, data, manifest, say)):
+    probes = Probes(
+        records=records,
+        probabilities=to_probabilities(model.logits(rows), manifest.calibration).tolist(),
+    )
+    if manifest.recipe.precision == "int8" and (
+        small := _try_int8(graph, model, data, manifest, say)
+    ):
         graphs[files.INT8_GRAPH] = small
-        probes.int8_probabilities = to_probabilities(graph_logits(small, model, rows), manifest.calibration).tolist()
+        probes.int8_probabilities = to_probabilities(
+            graph_logits(small, model, rows), manifest.calibration
+        ).tolist()
 
-    buckets = drift.bucket_rows(schema, vocabulary["field"].to_numpy(), vocabulary["count"].to_numpy())
+    buckets = drift.bucket_rows(
+        schema, vocabulary["field"].to_numpy(), vocabulary["count"].to_numpy()
+    )
     arrays = {
         files.EMBEDDINGS: table,
         files.INDEX: data.encoder.index,
         files.FITTED: fitted,
         files.DRIFT_BUCKETS: buckets,
-        files.DRIFT_COUNTS: drift.count_buckets(data.train.sample(100_000).ids, drift.telling_slots(schema), buckets),
+        files.DRIFT_COUNTS: drift.count_buckets(
+            data.train.sample(100_000).ids, drift.telling_slots(schema), buckets
+        ),
     }
     for name, array in arrays.items():
         np.save(folder / name, array)

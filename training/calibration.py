@@ -45,12 +45,16 @@ def _shift(logits: Doubles, outcomes: Outcomes, scale: float) -> float:
     return float(_newton(logits, outcomes, np.array([scale, 0.0]), np.array([1e12, 1e-3]))[1])
 
 
-def calibrate(model: Logits, validated: Logits, train: Rows, valid: Rows, negative_rate: float) -> Calibration:
+def calibrate(
+    model: Logits, validated: Logits, train: Rows, valid: Rows, negative_rate: float
+) -> Calibration:
     """The scale is fitted for the model that has not learned from `valid`, then the shift for the
     final one. Last, the down-sampling of negatives is undone."""
     held = validated(valid)
     centre, chance = _centre(held, valid.outcomes)
-    scale = _newton(held - centre, valid.outcomes, np.array([1.0, centre]), np.array([_SCALE_SPREAD**-2, 1e-3]))[0]
+    scale = _newton(
+        held - centre, valid.outcomes, np.array([1.0, centre]), np.array([_SCALE_SPREAD**-2, 1e-3])
+    )[0]
     scale = max(scale, _SMALLEST_SCALE)
     expected = _shift(model(train), train.outcomes, scale)
     gap = _shift(held if model == validated else model(valid), valid.outcomes, scale) - expected

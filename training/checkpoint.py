@@ -22,7 +22,11 @@ class Checkpoint:
 
     def restore(self) -> dict[str, Any] | None:
         """The history that was saved with the parts, if every process has the same one."""
-        saved = torch.load(self._path, weights_only=True, mmap=True) if self._path and self._path.exists() else None
+        saved = (
+            torch.load(self._path, weights_only=True, mmap=True)
+            if self._path and self._path.exists()
+            else None
+        )
         if len(set(distributed.everyone(saved and saved["history"]["step"]))) > 1 or not saved:
             return None
         for name, part in self._parts.items():
@@ -37,4 +41,6 @@ class Checkpoint:
             state = {name: part.state_dict() for name, part in self._parts.items()}
             with replacing(self._path) as file:
                 torch.save(state | {"history": history, "random": torch.get_rng_state()}, file)
-            self._due = time.monotonic() + max(_INTERVAL_SECONDS, (time.monotonic() - started) / _TIME_SHARE)
+            self._due = time.monotonic() + max(
+                _INTERVAL_SECONDS, (time.monotonic() - started) / _TIME_SHARE
+            )

@@ -7,11 +7,10 @@ from typing import Any, get_args
 
 import numpy as np
 
-from model_store.bundle import Calibration
 from model_store.errors import UserError
 from model_store.recipe import ModelName, Recipe
 from model_store.runtime import load_graph
-from model_store.scorer import sigmoid, to_probabilities
+from model_store.scorer import sigmoid
 from training import metrics
 from training.adaptation import architecture_for, fit_once
 from training.export import export_graph
@@ -32,14 +31,21 @@ def _trial(recipe: Recipe, fitter: Fitter) -> dict[str, Any]:
     cut_short, valid = time.monotonic() > fitter.deadline, fitter.valid.outcomes
     probabilities = sigmoid(model.logits(fitter.valid))
     graph = export_graph(model.cpu()).SerializeToString()
-    run, batch = load_graph(graph, threads=1), model.embed_rows(fitter.valid.take(np.arange(100) % fitter.valid.size)).numpy()
+    run, batch = (
+        load_graph(graph, threads=1),
+        model.embed_rows(fitter.valid.take(np.arange(100) % fitter.valid.size)).numpy(),
+    )
     return {
         "model": model.architecture.title,
         "auc": metrics.auc(probabilities, valid),
         "auc_interval": metrics.auc_interval(probabilities, valid),
         "logloss": metrics.log_loss(probabilities, valid),
-        "logloss_interval": metrics.ratio_interval(metrics.losses(probabilities, valid.labels) * valid.weights, valid.weights),
-        "microseconds_per_record": min(repeat(lambda: run(batch), number=1, repeat=20)) * 1e6 / len(batch),
+        "logloss_interval": metrics.ratio_interval(
+            metrics.losses(probabilities, valid.labels) * valid.weights, valid.weights
+        ),
+        "microseconds_per_record": min(repeat(lambda: run(batch), number=1, repeat=20))
+        * 1e6
+        / len(batch),
         "megabytes": (len(graph) + model.table.nbytes) / 2**20,
         "cut_short": cut_short,
     }
@@ -52,7 +58,10 @@ def _mark(trials: list[dict[str, Any]]) -> None:
     for trial in trials:
         cost = trial["microseconds_per_record"]
         trial["best_trade_off"], cheapest = bool(cost < cheapest), min(cost, cheapest)
-        if trial["logloss"] <= best["logloss"] * (1 + _NEGLIGIBLE_LOSS) and 2 * cost <= pick["microseconds_per_record"]:
+        if (
+            trial["logloss"] <= best["logloss"] * (1 + _NEGLIGIBLE_LOSS)
+            and 2 * cost <= pick["microseconds_per_record"]
+        ):
             pick = trial
     for trial in trials:
         trial["pick"] = trial is pick
@@ -68,7 +77,8 @@ def compare_models(recipe: Recipe, fitter: Fitter, names: list[str] | None) -> l
     recipes = [with_model(recipe, name) for name in names]
     for each in recipes:
         architecture_for(each, len(fitter.layout.schema.fields))
-    end, trials = time.monotonic() + recipe.budget, []
+    end = time.monotonic() + recipe.budget
+    trials: list[dict[str, Any]] = []
     for place, each in enumerate(recipes):
         left = end - time.monotonic()
         if left <= 0 and trials:
@@ -76,7 +86,9 @@ def compare_models(recipe: Recipe, fitter: Fitter, names: list[str] | None) -> l
             break
         deadline = time.monotonic() + left / min(len(recipes) - place, 6)
         try:
-            trials.append(_trial(each, replace(fitter, deadline=deadline, histories=[], checkpoints=None)))
+            trials.append(
+                _trial(each, replace(fitter, deadline=deadline, histories=[], checkpoints=None))
+            )
         except UserError as error:
             if len(recipes) == 1 or (place == len(recipes) - 1 and not trials):
                 raise

@@ -1,4 +1,4 @@
-"""On a small log one fit is noisy. Several, each validated on other rows, teach the served model."""
+"""On a small log one fit is noisy. Several, validated on different rows, teach one student."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -34,7 +34,9 @@ def fit_teachers(start: Start, fitter: Fitter, count: int) -> list[ClickModel]:
     # Dealt in order of label, so that each fold gets its share of rare clicks.
     shuffled = np.random.default_rng(fitter.seed).permutation(rows.size)
     folds = np.empty(rows.size, int)
-    folds[shuffled[np.argsort(rows.labels[shuffled], kind="stable")]] = np.arange(rows.size) % _FOLDS
+    folds[shuffled[np.argsort(rows.labels[shuffled], kind="stable")]] = (
+        np.arange(rows.size) % _FOLDS
+    )
     for fold in range(count):
         held = folds == fold
         if rows.row_weights[held].any():
@@ -47,10 +49,15 @@ def fit_teachers(start: Start, fitter: Fitter, count: int) -> list[ClickModel]:
 def _mixed(rows: Rows, fitter: Fitter) -> Rows:
     """Rows with some fields from another row, on which the teachers show more of what they know."""
     random, schema = np.random.default_rng(fitter.seed), fitter.layout.schema
-    own, other = (rows.take(random.integers(rows.size, size=_mixed_count(rows.size))) for _ in range(2))
+    own, other = (
+        rows.take(random.integers(rows.size, size=_mixed_count(rows.size))) for _ in range(2)
+    )
     swapped = random.random((own.size, len(schema.fields))) < _SWAP_RATE
     swapped = np.repeat(swapped, np.diff(schema.first_slots), axis=1)
-    return own._replace(ids=np.where(swapped, other.ids, own.ids), weights=np.where(swapped, other.weights, own.weights))
+    return own._replace(
+        ids=np.where(swapped, other.ids, own.ids),
+        weights=np.where(swapped, other.weights, own.weights),
+    )
 
 
 def distil(teachers: list[ClickModel], start: Start, fitter: Fitter) -> ClickModel:
@@ -59,7 +66,9 @@ def distil(teachers: list[ClickModel], start: Start, fitter: Fitter) -> ClickMod
     targets = sigmoid(np.mean([teacher.logits(rows) for teacher in teachers], axis=0))
     rows = rows._replace(labels=targets.astype(np.float32))
     # The targets have no noise, so the student needs next to no regularisation.
-    light = fitter.varied(network_penalty=1e-5, embedding_penalty=1e-5, forgetting=0.01, averaging=1.0)
+    light = fitter.varied(
+        network_penalty=1e-5, embedding_penalty=1e-5, forgetting=0.01, averaging=1.0
+    )
     light = replace(light, train=Shards.of(rows))
     student = start(light)
     for module in student.modules():

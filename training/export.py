@@ -39,10 +39,14 @@ def export_graph(model: ClickModel) -> onnx.ModelProto:
 
 
 def add_constants(model: onnx.ModelProto, **arrays: np.ndarray) -> None:
-    model.graph.initializer.extend(numpy_helper.from_array(array, name) for name, array in arrays.items())
+    model.graph.initializer.extend(
+        numpy_helper.from_array(array, name) for name, array in arrays.items()
+    )
 
 
-def with_lookup(network: onnx.ModelProto, schema: Schema, table_shape: tuple[int, ...]) -> onnx.ModelProto:
+def with_lookup(
+    network: onnx.ModelProto, schema: Schema, table_shape: tuple[int, ...]
+) -> onnx.ModelProto:
     """The same graph with the table, ids and weights as its inputs."""
     model = onnx.load_from_string(network.SerializeToString())
     graph, first_slots = model.graph, schema.first_slots
@@ -64,10 +68,19 @@ def with_lookup(network: onnx.ModelProto, schema: Schema, table_shape: tuple[int
     return model
 
 
-def self_contained(lookup: onnx.ModelProto, table: FloatMatrix, calibration: Calibration) -> onnx.ModelProto:
+def self_contained(
+    lookup: onnx.ModelProto, table: FloatMatrix, calibration: Calibration
+) -> onnx.ModelProto:
     """Make a lookup graph hold its table and return calibrated probabilities, in place."""
-    numbers = {"scale": calibration.scale, "shift": calibration.shift, "lowest": -MAX_LOGIT, "highest": MAX_LOGIT}
-    add_constants(lookup, **{TABLE: table}, **{name: np.array(n, np.float32) for name, n in numbers.items()})
+    numbers = {
+        "scale": calibration.scale,
+        "shift": calibration.shift,
+        "lowest": -MAX_LOGIT,
+        "highest": MAX_LOGIT,
+    }
+    add_constants(
+        lookup, **{TABLE: table}, **{name: np.array(n, np.float32) for name, n in numbers.items()}
+    )
     graph = lookup.graph
     del graph.input[0], graph.output[0]
     graph.node.extend(

@@ -92,7 +92,9 @@ class Fitter:
     def build(self, architecture: Architecture) -> ClickModel:
         self._new_seed()
         layout, sample = self.layout, self.train.sample(100_000).outcomes
-        model = ClickModel(architecture, layout.schema, len(layout.counts), self.settings.embedding_std)
+        model = ClickModel(
+            architecture, layout.schema, len(layout.counts), self.settings.embedding_std
+        )
         rate = np.average(sample.labels, weights=sample.weights).clip(1e-6, 1 - 1e-6)
         torch.nn.init.constant_(model.network.bias, math.log(rate / (1 - rate)))
         return model.to(self.device)
@@ -124,7 +126,9 @@ class Fitter:
         return Stepper(model, settings, forgetting, grda)
 
     def _is_out_of_time(self) -> bool:
-        return self.deadline < math.inf and distributed.everyone(time.monotonic() > self.deadline)[0]
+        return (
+            self.deadline < math.inf and distributed.everyone(time.monotonic() > self.deadline)[0]
+        )
 
     def run(self, model: ClickModel, steps: int, title: str, grda: GRDA | None = None) -> None:
         """Take a fixed number of steps, with no validation."""
@@ -178,7 +182,9 @@ class Fitter:
             while not history.done:
                 model.train()
                 late = False
-                for batch in islice(batches, min(self._steps_per_validation, last_step - history.step)):
+                for batch in islice(
+                    batches, min(self._steps_per_validation, last_step - history.step)
+                ):
                     stepper(*batch)
                     history.step += 1
                     average.update(history.step)

@@ -64,7 +64,12 @@ class Forgetting(nn.Module):
     def forward(self, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         draws = torch.rand_like(weights)
         chances = self.chances.index_select(0, ids.flatten()).view_as(draws)
-        gaps = torch.rand(len(ids), len(self.missing_chances), device=ids.device) < self.missing_chances
+        gaps = (
+            torch.rand(len(ids), len(self.missing_chances), device=ids.device)
+            < self.missing_chances
+        )
         gaps = gaps.index_select(1, self.slot_fields)
         ids = torch.where(draws < chances, self.missing_rows + 1, ids)
-        return torch.where(gaps, self.missing_rows, ids), torch.where(gaps, self.missing_weights, weights)
+        return torch.where(gaps, self.missing_rows, ids), torch.where(
+            gaps, self.missing_weights, weights
+        )

@@ -20,7 +20,9 @@ def judge(new: Doubles, active: Doubles, outcomes: Outcomes, settings: GateSetti
     """`outcomes` count as they would at the true click rate."""
     labels, weights = outcomes.labels, outcomes.weights
     rate = np.clip(np.average(labels, weights=weights), 1e-9, 1 - 1e-9)
-    loss, active_loss, constant_loss = (losses(p, labels) * weights for p in (new, active, np.full(len(new), rate)))
+    loss, active_loss, constant_loss = (
+        losses(p, labels) * weights for p in (new, active, np.full(len(new), rate))
+    )
     change = [ratio - 1 for ratio in ratio_interval(loss, active_loss)]
     entropy = ratio_interval(loss, constant_loss)
     level = ratio_interval(new * weights, labels * weights)
@@ -35,7 +37,9 @@ def judge(new: Doubles, active: Doubles, outcomes: Outcomes, settings: GateSetti
     predicted = float(new @ weights / (labels @ weights))
     found = f"changes log loss by {change[0]:+.2%} to {change[1]:+.2%}"
     if change[1] > settings.margin:
-        reason = f"it {found}, which does not rule out a loss beyond the margin of {settings.margin:.2%}"
+        reason = (
+            f"it {found}, which does not rule out a loss beyond the margin of {settings.margin:.2%}"
+        )
     elif entropy[1] >= 1:
         # With broken labels the active version looks bad too, and a constant would beat it.
         reason = "it is not clearly better than predicting the average click rate; check the labels"
@@ -58,7 +62,9 @@ def run_gate(data: Prepared, new: Scorer, active: Scorer) -> Verdict:
     try:
         new_scores, active_scores, pieces = zip(*data.log.map(score), strict=True)
     except UserError as error:
-        return Verdict(passed=False, reason=f"{active.version} cannot score this log: {error}".rstrip("."))
+        return Verdict(
+            passed=False, reason=f"{active.version} cannot score this log: {error}".rstrip(".")
+        )
     outcomes = join_outcomes(list(pieces))
     counted = outcomes.weights > 0
     clicks = int(min((outcomes.labels > 0)[counted].sum(), (outcomes.labels < 1)[counted].sum()))
@@ -67,6 +73,8 @@ def run_gate(data: Prepared, new: Scorer, active: Scorer) -> Verdict:
             f"there are too few clicks to tell: the {len(counted)} rows that neither lineage has "
             f"seen have {clicks} of the rarer outcome, and the gate needs {recipe.gate.min_clicks}"
         )
-        return Verdict(passed=False, reason=reason, figures={"rows": len(counted), "clicks": clicks})
+        return Verdict(
+            passed=False, reason=reason, figures={"rows": len(counted), "clicks": clicks}
+        )
     scores = np.concatenate(new_scores), np.concatenate(active_scores)
     return judge(*scores, outcomes.before_sampling(recipe.negative_rate), recipe.gate)

@@ -3,9 +3,8 @@
 import numpy as np
 import torch
 
-from model_store.bundle import Calibration
 from model_store.schema import Schema
-from model_store.scorer import sigmoid, to_probabilities
+from model_store.scorer import sigmoid
 from training.data.rows import Rows
 from training.metrics import log_loss
 from training.model import ClickModel
@@ -18,7 +17,11 @@ _SCORED_RECORDS = 60_000
 def permutation_importance(model: ClickModel, schema: Schema, rows: Rows) -> dict[str, float]:
     """How far log loss rises when each field's values are shuffled among the rows."""
     random = np.random.default_rng(0)
-    rows = rows.take(random.permutation(np.flatnonzero(rows.row_weights))[: _SCORED_RECORDS // len(schema.fields)])
+    rows = rows.take(
+        random.permutation(np.flatnonzero(rows.row_weights))[
+            : _SCORED_RECORDS // len(schema.fields)
+        ]
+    )
     network, vectors = for_inference(model.network), model.embed_rows(rows).cpu()
 
     def loss(shuffled: int | None) -> float:

@@ -43,7 +43,7 @@ def _as_config(schema: Schema, recipe: Recipe, ignored: list[str]) -> str:
 def _count_exactly(log: Log, role: Role) -> None:
     """Roles are decided on a sample; this covers every row."""
 
-    def count(batch: Batch, _: slice) -> tuple[np.ndarray, int]:
+    def count(batch: Batch, _rows: slice) -> tuple[np.ndarray, int]:
         cells = cells_of([batch.column(role.name)])
         keys, _, status = cells.read(AS_CATEGORY)
         if role.role in ("number", "time", "boolean"):
@@ -63,8 +63,17 @@ def inspect_log(paths: list[Path], recipe: Recipe) -> Inspection:
         for role in roles:
             _count_exactly(log, role)
     ignored = [role.name for role in roles if role.role == "ignored"]
-    facts = {"rows": log.rows, "label": schema.label, "time": schema.time, "columns": list(map(asdict, roles))}
-    return Inspection(f"{format_roles(roles, schema)}\n{log.rows:,} rows", facts, _as_config(schema, recipe, ignored))
+    facts = {
+        "rows": log.rows,
+        "label": schema.label,
+        "time": schema.time,
+        "columns": list(map(asdict, roles)),
+    }
+    return Inspection(
+        f"{format_roles(roles, schema)}\n{log.rows:,} rows",
+        facts,
+        _as_config(schema, recipe, ignored),
+    )
 
 
 def inspect_version(bundle: Bundle) -> Inspection:
@@ -72,7 +81,12 @@ def inspect_version(bundle: Bundle) -> Inspection:
     owners = read_vocabulary(bundle.path / files.VOCABULARY)["field"].to_numpy()
     values = np.bincount(owners, minlength=len(schema.fields)).tolist()
     fields = [
-        {"name": field.name, "type": field.type, "rows": field.own_rows + count, "importance": manifest.details["importance"][field.name]}
+        {
+            "name": field.name,
+            "type": field.type,
+            "rows": field.own_rows + count,
+            "importance": manifest.details["importance"][field.name],
+        }
         for field, count in zip(schema.fields, values, strict=True)
     ]
     interactions = manifest.details["architecture"]["network"].get("interactions")
@@ -80,6 +94,18 @@ def inspect_version(bundle: Bundle) -> Inspection:
     lines = [f"{bundle.version}: {manifest.model}; report: {bundle.path / files.REPORT}"]
     lines.append(format_table([["field", "type", "embedding rows", "importance"], *table]))
     if interactions is not None:
-        lines += [f"Kept interactions: {len(interactions)}", format_table([["", " x ".join(names)] for names in interactions])]
-    facts = {"version": bundle.version, "model": manifest.model, "fields": fields, "interactions": interactions}
-    return Inspection("\n".join(lines), facts | {"metrics": manifest.metrics}, _as_config(schema, manifest.recipe, []))
+        lines += [
+            f"Kept interactions: {len(interactions)}",
+            format_table([["", " x ".join(names)] for names in interactions]),
+        ]
+    facts = {
+        "version": bundle.version,
+        "model": manifest.model,
+        "fields": fields,
+        "interactions": interactions,
+    }
+    return Inspection(
+        "\n".join(lines),
+        facts | {"metrics": manifest.metrics},
+        _as_config(schema, manifest.recipe, []),
+    )

@@ -38,14 +38,18 @@ class _JobProgress(Progress):
         if time.monotonic() - self._written > 0.5:
             self._written = time.monotonic()
             with self._jobs.editing(self._job_id) as job:
-                job.progress = JobProgress(stage=self.title, step=self.step, steps=self.steps, status=self._status)
+                job.progress = JobProgress(
+                    stage=self.title, step=self.step, steps=self.steps, status=self._status
+                )
 
 
 def _recipe(request: RetrainRequest, base: Bundle | None) -> Recipe:
     recipe, settings = base.manifest.recipe.inheritable() if base else Recipe(), request.settings
     if base and settings.get("model", recipe.model) != recipe.model:
         # One model's settings mean nothing to another.
-        recipe = recipe.model_copy(update={name: getattr(Recipe(), name) for name in NETWORK_SETTINGS})
+        recipe = recipe.model_copy(
+            update={name: getattr(Recipe(), name) for name in NETWORK_SETTINGS}
+        )
     if request.feedback:
         if request.weight or request.negative_rate != 1:
             raise UserError("Joined feedback is neither weighted nor down-sampled.")
@@ -60,21 +64,29 @@ def _recipe(request: RetrainRequest, base: Bundle | None) -> Recipe:
     return recipe.updated(settings)
 
 
-def _paths(request: RetrainRequest, inputs: Inputs, store: Store, data_dir: Path | None, workspace: Path) -> list[Path]:
+def _paths(
+    request: RetrainRequest, inputs: Inputs, store: Store, data_dir: Path | None, workspace: Path
+) -> list[Path]:
     if request.dataset is not None:
         return [dataset_path(store, request.dataset)]
     if request.files:
         return files_within(data_dir, request.files)
     keys = None
     if inputs.rival and inputs.keep_schema:
-        named = [*(field.name for field in inputs.rival.schema.fields), *inputs.recipe.columns, inputs.recipe.group or ""]
+        named = [
+            *(field.name for field in inputs.rival.schema.fields),
+            *inputs.recipe.columns,
+            inputs.recipe.group or "",
+        ]
         keys = set(map(fold_name, named))
     since = time.time() - request.last_seconds if request.last_seconds else 0
     path = workspace / "feedback.jsonl"
     with path.open("wb") as file:
         file.writelines(training_lines(LoopFiles(store), since, keys))
     if not path.stat().st_size:
-        raise UserError("There is no joined feedback yet: no attribution window has closed on a shown record.")
+        raise UserError(
+            "There is no joined feedback yet: no attribution window has closed on a shown record."
+        )
     return [path]
 
 
@@ -94,12 +106,20 @@ def _retrain(jobs: Jobs, job_id: str, data_dir: Path | None, device: str) -> Non
     with ExitStack() as stack:
         with store.lock("rollout"), suppress(NotReady):
             active = store.bundle()
-            stack.enter_context(locked(store.lock_path(active.version), shared=True))  # Against retention
+            stack.enter_context(
+                locked(store.lock_path(active.version), shared=True)
+            )  # Against retention
             rival = None if active.manifest.synthetic else active
         workspace = stack.enter_context(store.workspace(f"job-{job_id}"))
         base = rival if request.inherit else None
         recipe = _recipe(request, base)
-        inputs = Inputs([], recipe, rival=rival, keep_schema=bool(base), warm_start=bool(base) and request.warm_start)
+        inputs = Inputs(
+            [],
+            recipe,
+            rival=rival,
+            keep_schema=bool(base),
+            warm_start=bool(base) and request.warm_start,
+        )
         inputs.train = _paths(request, inputs, store, data_dir, workspace)
         trained = build_bundle(inputs, store, workspace, progress, set_up_torch(device), job=job_id)
         verdict = _verdict(trained, rival)

@@ -44,11 +44,15 @@ def _labels(files: LoopFiles, requests: Path) -> dict[str, dict[int, bool]]:
         for path in folder.glob("*.jsonl"):
             with path.open("rb") as lines:
                 for line in lines:
-                    with suppress(msgspec.DecodeError):  # Cut short by a crash, so never acknowledged.
+                    with suppress(
+                        msgspec.DecodeError
+                    ):  # Cut short by a crash, so never acknowledged.
                         request_id, shown, clicked = _EVENT.decode(line)
                         if writer in request_id and first <= request_time(request_id) < last:
                             known = labels[request_id]
-                            labels[request_id] = dict.fromkeys(shown, False) | known | dict.fromkeys(clicked, True)
+                            labels[request_id] = (
+                                dict.fromkeys(shown, False) | known | dict.fromkeys(clicked, True)
+                            )
     return labels
 
 
@@ -90,10 +94,20 @@ def _joined_rows(requests: Path, labels: dict[str, dict[int, bool]]) -> Iterator
                 if position < len(row["probabilities"]):
                     record = _merged(request.get("context") or {}, request["records"][position])
                     scores = [
-                        (each["version"], each["role"], each["probabilities"][position]) if each else (None,) * 3
+                        (each["version"], each["role"], each["probabilities"][position])
+                        if each
+                        else (None,) * 3
                         for each in (row, second)
                     ]
-                    yield row["request_id"], position, row["time"], record, clicked, *scores[0], *scores[1]
+                    yield (
+                        row["request_id"],
+                        position,
+                        row["time"],
+                        record,
+                        clicked,
+                        *scores[0],
+                        *scores[1],
+                    )
 
 
 def _joined_path(files: LoopFiles, requests: Path) -> Path:
@@ -107,7 +121,10 @@ def join_closed(files: LoopFiles, settings: LoopSettings, now: float) -> int:
         closes = span_of(requests)[1] + settings.attribution_seconds + _GRACE_SECONDS
         if closes < now and not _joined_path(files, requests).exists():
             rows = _joined_rows(requests, _labels(files, requests))
-            with replacing(_joined_path(files, requests)) as file, pq.ParquetWriter(file, JOINED, compression="zstd") as writer:
+            with (
+                replacing(_joined_path(files, requests)) as file,
+                pq.ParquetWriter(file, JOINED, compression="zstd") as writer,
+            ):
                 while group := list(islice(rows, _ROWS_PER_GROUP)):
                     writer.write(pa.table(list(map(list, zip(*group, strict=True))), JOINED))
             count += 1
@@ -116,7 +133,10 @@ def join_closed(files: LoopFiles, settings: LoopSettings, now: float) -> int:
 
 def prune_log(files: LoopFiles, settings: LoopSettings, now: float) -> None:
     """Over the size limit, requests already joined go first, then the oldest of the rest."""
-    requests, joined = sorted(files.requests.glob("*.arrows")), sorted(files.joined.glob("*.parquet"))
+    requests, joined = (
+        sorted(files.requests.glob("*.arrows")),
+        sorted(files.joined.glob("*.parquet")),
+    )
     done = {path.stem for path in joined}
     waiting = [path for path in requests if path.stem not in done]
     needed = min([now - settings.attribution_seconds, *(span_of(path)[0] for path in waiting)])

@@ -34,5 +34,5 @@ def set_up_torch(wanted: str) -> torch.device:
 def has_fast_bfloat16(device: torch.device) -> bool:
     """Emulated, bfloat16 is slower than float32."""
     if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return bool(torch.cpu.get_capabilities().get("avx512_bf16"))

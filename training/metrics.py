@@ -52,7 +52,9 @@ def summarise(probabilities: Doubles, outcomes: Outcomes) -> Metrics:
         "auc": auc(probabilities, outcomes),
         "logloss": loss,
         "normalised_entropy": entropy and loss / entropy,
-        "predicted_over_observed": float(probabilities @ outcomes.weights) / clicks if clicks else None,
+        "predicted_over_observed": float(probabilities @ outcomes.weights) / clicks
+        if clicks
+        else None,
         "rows": len(probabilities),
         "clicks": clicks,
     }
@@ -62,12 +64,15 @@ def summarise(probabilities: Doubles, outcomes: Outcomes) -> Metrics:
 
 
 def ratio_interval(numerators: Doubles, denominators: Doubles) -> tuple[float, float]:
-    """A 95% bootstrap interval for sum(numerators) / sum(denominators), resampling rows in pairs."""
+    """A 95% bootstrap interval for sum(numerators) / sum(denominators), keeping rows paired."""
     random = np.random.default_rng(0)
     count = min(len(numerators), _BLOCKS)
     blocks = random.permutation(len(numerators)) % count
     draws = random.multinomial(count, np.full(count, 1 / count), _RESAMPLES)
-    above, below = draws @ np.bincount(blocks, numerators), draws @ np.bincount(blocks, denominators)
+    above, below = (
+        draws @ np.bincount(blocks, numerators),
+        draws @ np.bincount(blocks, denominators),
+    )
     low, high = np.quantile(above / np.maximum(below, 1e-12), [0.025, 0.975])
     return float(low), float(high)
 
@@ -92,7 +97,10 @@ def reliability(probabilities: Doubles, outcomes: Outcomes) -> list[tuple[float,
     """(mean prediction, click rate) for up to ten groups of equal size, by prediction."""
     groups = np.array_split(np.argsort(probabilities), min(max(len(probabilities) // 50, 1), 10))
     return [
-        (float(probabilities[rows] @ weights / weights.sum()), float(outcomes.labels[rows] @ weights / weights.sum()))
+        (
+            float(probabilities[rows] @ weights / weights.sum()),
+            float(outcomes.labels[rows] @ weights / weights.sum()),
+        )
         for rows in groups
         if (weights := outcomes.weights[rows]).any()
     ]

@@ -55,7 +55,9 @@ def _checked(kind: type[nn.Module], settings: dict[str, Any], table: str) -> dic
         return dict(create_model(table, __base__=Strict, **keywords).model_validate(settings))
     except ValidationError as error:
         takes = ", ".join(keywords) or "none"
-        raise UserError(f"Bad [{table}] settings: {describe_invalid(error)}. It takes: {takes}.") from None
+        raise UserError(
+            f"Bad [{table}] settings: {describe_invalid(error)}. It takes: {takes}."
+        ) from None
 
 
 def check_architecture(architecture: Architecture) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -65,7 +67,9 @@ def check_architecture(architecture: Architecture) -> tuple[dict[str, Any], dict
         raise UserError("There are [frnet] settings, but refine is none.")
     if architecture.refine != "none" and not backbone.refinable:
         raise UserError(f"{architecture.model} has no field embeddings for FRNet to refine.")
-    return _checked(backbone, architecture.network, "network"), _checked(FRNet, architecture.frnet, "frnet")
+    return _checked(backbone, architecture.network, "network"), _checked(
+        FRNet, architecture.frnet, "frnet"
+    )
 
 
 class Network(nn.Module):
@@ -84,7 +88,7 @@ class Network(nn.Module):
         self.widths = [size for size in (shape.width, self.extra, int(self.first_order)) if size]
 
     def forward(self, vectors: Tensor) -> Tensor:
-        parts = vectors.split(self.widths, 2) if len(self.widths) > 1 else (vectors,)
+        parts = list(vectors.split(self.widths, 2)) if len(self.widths) > 1 else [vectors]
         embeddings = self.refiner(parts[0].contiguous())
         if self.extra:
             embeddings = torch.cat([embeddings, parts[1]], 2)
@@ -128,7 +132,9 @@ class ClickModel(nn.Module):
         """(B, F): for each field, the row with the largest weight."""
         cuts = self.first_slots[1:-1].tolist()
         by_field = zip(np.split(rows.ids, cuts, 1), np.split(rows.weights, cuts, 1), strict=True)
-        picked = [np.take_along_axis(ids, weights.argmax(1)[:, None], 1) for ids, weights in by_field]
+        picked = [
+            np.take_along_axis(ids, weights.argmax(1)[:, None], 1) for ids, weights in by_field
+        ]
         return torch.as_tensor(np.hstack(picked), device=self.table.device).long()
 
     @torch.no_grad()

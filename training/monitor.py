@@ -1,4 +1,4 @@
-"""The process beside a logging service: it joins feedback, measures accuracy and keeps the schedule."""
+"""Runs beside a logging service: joins feedback, measures accuracy and keeps the schedule."""
 
 import os
 import time
@@ -30,9 +30,16 @@ def _accuracy(version: str, role: str, probabilities: np.ndarray, clicked: np.nd
 
     def estimate(name: str, interval: tuple[float, float] | None) -> Estimate | None:
         value = summary[name]
-        return None if value is None or not interval else Estimate(value=value, low=interval[0], high=interval[1])
+        return (
+            None
+            if value is None or not interval
+            else Estimate(value=value, low=interval[0], high=interval[1])
+        )
 
-    loss = estimate("logloss", metrics.ratio_interval(metrics.losses(probabilities, outcomes.labels), outcomes.weights))
+    loss = estimate(
+        "logloss",
+        metrics.ratio_interval(metrics.losses(probabilities, outcomes.labels), outcomes.weights),
+    )
     assert loss
     return Accuracy(
         version=version,
@@ -41,7 +48,9 @@ def _accuracy(version: str, role: str, probabilities: np.ndarray, clicked: np.nd
         clicks=int(clicked.sum()),
         logloss=loss,
         auc=estimate("auc", metrics.auc_interval(probabilities, outcomes)),
-        predicted_over_observed=estimate("predicted_over_observed", metrics.ratio_interval(probabilities, outcomes.labels)),
+        predicted_over_observed=estimate(
+            "predicted_over_observed", metrics.ratio_interval(probabilities, outcomes.labels)
+        ),
         reliability=metrics.reliability(probabilities, outcomes),
     )
 
@@ -57,9 +66,20 @@ def measure_accuracy(files: LoopFiles, since: float) -> LiveAccuracy:
     live = LiveAccuracy(updated=datetime.now(UTC))
     if tables:
         table = pa.concat_tables(tables)
-        for pair in table.group_by(["version", "role"], use_threads=False).aggregate([]).to_pylist():
-            rows = table.filter((pc.field("version") == pair["version"]) & (pc.field("role") == pair["role"]))
-            live.versions.append(_accuracy(*pair.values(), rows["probability"].to_numpy(), rows["clicked"].to_numpy()))
+        for pair in (
+            table.group_by(["version", "role"], use_threads=False).aggregate([]).to_pylist()
+        ):
+            rows = table.filter(
+                (pc.field("version") == pair["version"]) & (pc.field("role") == pair["role"])
+            )
+            live.versions.append(
+                _accuracy(
+                    pair["version"],
+                    pair["role"],
+                    rows["probability"].to_numpy(),
+                    rows["clicked"].to_numpy(),
+                )
+            )
     return live
 
 
@@ -75,7 +95,9 @@ def keep_schedule(store: Store, files: LoopFiles, settings: LoopSettings, now: f
         return
     fresh = read_joined(files, last - settings.attribution_seconds, ["time"])
     if any(total >= schedule.min_new_rows for total in accumulate(map(len, fresh))):
-        job = jobs.submit(RetrainRequest(feedback=True, last_seconds=schedule.last_seconds, **schedule.settings))
+        job = jobs.submit(
+            RetrainRequest(feedback=True, last_seconds=schedule.last_seconds, **schedule.settings)
+        )
         store.audit("retrain", actor="schedule", job=job.job_id, request=job.request)
 
 
@@ -88,7 +110,10 @@ def run_monitor(store: Store, settings: LoopSettings) -> None:
             now = time.time()
             try:
                 prune_log(files, settings, now)
-                if join_closed(files, settings, now) or now - measured > settings.monitor_seconds / 10:
+                if (
+                    join_closed(files, settings, now)
+                    or now - measured > settings.monitor_seconds / 10
+                ):
                     since = now - settings.attribution_seconds - settings.monitor_seconds
                     write_model(files.accuracy_path, measure_accuracy(files, since), durable=False)
                     measured = now

@@ -45,7 +45,9 @@ def _as_inert_text(texts: pa.Array) -> pa.Array:
     """A spreadsheet runs a cell that starts like a formula, unless an apostrophe comes first."""
     formula = pc.match_substring_regex(texts, r"^(\s*[=+\-@]|[\t\r])")
     number = pc.match_substring_regex(texts, r"^[+-]?\d+(\.\d+)?([eE][+-]?\d+)?$")
-    return pc.if_else(pc.and_not(formula, number), pc.binary_join_element_wise("'", texts, ""), texts)
+    return pc.if_else(
+        pc.and_not(formula, number), pc.binary_join_element_wise("'", texts, ""), texts
+    )
 
 
 def _write_csv(tables: Iterator[pa.Table], file: IO[bytes]) -> None:
@@ -56,10 +58,14 @@ def _write_csv(tables: Iterator[pa.Table], file: IO[bytes]) -> None:
             csv.writer(header, lineterminator="\n").writerow(names)
             file.write(header.getvalue().encode())
         columns = [*map(_as_inert_text, table.columns[:-1]), table.columns[-1]]
-        pyarrow.csv.write_csv(pa.table(columns, names), file, pyarrow.csv.WriteOptions(include_header=False))
+        pyarrow.csv.write_csv(
+            pa.table(columns, names), file, pyarrow.csv.WriteOptions(include_header=False)
+        )
 
 
-def score_files(scorer: Scorer, paths: list[Path], output: Path | None, keep: list[str], encoding: str) -> None:
+def score_files(
+    scorer: Scorer, paths: list[Path], output: Path | None, keep: list[str], encoding: str
+) -> None:
     names = [*keep, _PROBABILITY]
     if len(set(map(fold_name, names))) < len(names):
         raise UserError(f"Keep each column once, and none that is named {_PROBABILITY!r}.")
@@ -97,7 +103,9 @@ def evaluate_files(scorer: Scorer, paths: list[Path], recipe: Recipe) -> Metrics
         outcomes = read_outcomes(batch, schema, recipe)
         return scorer.score(encode_batch(scorer.encoder, batch)), outcomes
 
-    scores, outcomes = zip(*map_in_threads(score, read_batches(paths, recipe.encoding)), strict=True)
+    scores, outcomes = zip(
+        *map_in_threads(score, read_batches(paths, recipe.encoding)), strict=True
+    )
     joined = join_outcomes(list(outcomes))
     if not joined.weights.any():
         raise UserError("Every row has a weight of 0.")

@@ -39,9 +39,13 @@ class Trained:
     scorer: Scorer  # Of the bundle, which is not published yet
 
 
-def _fitter(data: Prepared, recipe: Recipe, device: torch.device, progress: Progress, workspace: Path) -> Fitter:
+def _fitter(
+    data: Prepared, recipe: Recipe, device: torch.device, progress: Progress, workspace: Path
+) -> Fitter:
     layout = RowLayout.of(data.schema, data.vocabulary)
-    return Fitter(layout, data.train, data.valid, recipe.fit, device, progress, recipe.seed, workspace)
+    return Fitter(
+        layout, data.train, data.valid, recipe.fit, device, progress, recipe.seed, workspace
+    )
 
 
 def _with_interactions(recipe: Recipe, store: Store) -> Recipe:
@@ -50,18 +54,29 @@ def _with_interactions(recipe: Recipe, store: Store) -> Recipe:
         return recipe
     network = store.bundle(recipe.interactions_from).manifest.details["architecture"]["network"]
     if network.get("interactions") is None:
-        raise UserError(f"{recipe.interactions_from} has no selected interactions; train autofm or autodeepfm.")
-    return recipe.updated({"network": {"interactions": network["interactions"]}, "interactions_from": None})
+        raise UserError(
+            f"{recipe.interactions_from} has no selected interactions; train autofm or autodeepfm."
+        )
+    return recipe.updated(
+        {"network": {"interactions": network["interactions"]}, "interactions_from": None}
+    )
 
 
-def _manifest(data: Prepared, recipe: Recipe, fitted: Fitted, fitter: Fitter, **identity: Any) -> Manifest:
+def _manifest(
+    data: Prepared, recipe: Recipe, fitted: Fitted, fitter: Fitter, **identity: Any
+) -> Manifest:
     model, sample = fitted.model, data.train.sample(30_000)
-    calibration = calibrate(model.logits, fitted.validated.logits, sample, data.valid, recipe.negative_rate)
+    calibration = calibrate(
+        model.logits, fitted.validated.logits, sample, data.valid, recipe.negative_rate
+    )
     metrics, curves = {}, {}
     for name, (rows, outcomes) in data.held.items():
         if outcomes.weights.any():
             logits = (fitted.validated if name == "valid" else model).logits(rows)
-            scores = to_probabilities(logits, calibration), outcomes.before_sampling(recipe.negative_rate)
+            scores = (
+                to_probabilities(logits, calibration),
+                outcomes.before_sampling(recipe.negative_rate),
+            )
             metrics[name], curves[name] = summarise(*scores), reliability(*scores)
     return Manifest(
         created=datetime.now(UTC),
@@ -83,7 +98,12 @@ def _manifest(data: Prepared, recipe: Recipe, fitted: Fitted, fitter: Fitter, **
 
 
 def build_bundle(
-    inputs: Inputs, store: Store, workspace: Path, progress: Progress, device: torch.device, **identity: Any
+    inputs: Inputs,
+    store: Store,
+    workspace: Path,
+    progress: Progress,
+    device: torch.device,
+    **identity: Any,
 ) -> Trained:
     recipe = _with_interactions(inputs.recipe, store)
     if recipe.model != "auto":
@@ -103,21 +123,34 @@ def build_bundle(
     if not fitted:
         data.lineage.parent = None
         fitted = fit_adaptively(architecture, fitter, data.own_validation)
-    seen = np.union1d(data.fitted_before, data.valid_hashes if fitted.model is not fitted.validated else data.valid_hashes[:0])
+    seen = np.union1d(
+        data.fitted_before,
+        data.valid_hashes if fitted.model is not fitted.validated else data.valid_hashes[:0],
+    )
     shutil.rmtree(workspace / "bundle", ignore_errors=True)
     manifest = _manifest(data, recipe, fitted, fitter, **identity)
-    return Trained(data, write_bundle(workspace / "bundle", fitted.model, data, manifest, seen, progress.say))
+    return Trained(
+        data, write_bundle(workspace / "bundle", fitted.model, data, manifest, seen, progress.say)
+    )
 
 
 def _run_name(inputs: Inputs) -> str:
     """The same for the same command on the same files, which lets it resume."""
     paths = [*inputs.train, *(inputs.valid or ())]
     stamps = [(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    run = stamps, inputs.recipe, installed_version("ctrserve"), distributed.rank(), distributed.processes()
+    run = (
+        stamps,
+        inputs.recipe,
+        installed_version("ctrserve"),
+        distributed.rank(),
+        distributed.processes(),
+    )
     return f"train-{hashlib.sha256(repr(run).encode()).hexdigest()[:16]}"
 
 
-def train_and_publish(inputs: Inputs, store: Store, device_name: str, synthetic: bool = False) -> Bundle | None:
+def train_and_publish(
+    inputs: Inputs, store: Store, device_name: str, synthetic: bool = False
+) -> Bundle | None:
     """The new version. Under torchrun, None in every process but the first."""
     device = set_up_torch(device_name)
     prune_leftovers(store)
@@ -131,8 +164,12 @@ def train_and_publish(inputs: Inputs, store: Store, device_name: str, synthetic:
     return store.bundle(version)
 
 
-def compare_on_log(inputs: Inputs, store: Store, device_name: str, names: list[str] | None) -> list[dict[str, Any]]:
+def compare_on_log(
+    inputs: Inputs, store: Store, device_name: str, names: list[str] | None
+) -> list[dict[str, Any]]:
     device, progress = set_up_torch(device_name), Progress()
     with store.workspace() as workspace:
         data = prepare(inputs, workspace, progress.say)
-        return compare_models(inputs.recipe, _fitter(data, inputs.recipe, device, progress, workspace), names)
+        return compare_models(
+            inputs.recipe, _fitter(data, inputs.recipe, device, progress, workspace), names
+        )

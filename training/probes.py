@@ -30,7 +30,11 @@ def _draw(field: Field, known: pa.ChunkedArray, random: np.random.Generator) -> 
         return [value() for _ in range(random.integers(1, 4))]
     if field.knots:
         number = float(np.interp(random.random(), np.linspace(0, 1, len(field.knots)), field.knots))
-        return datetime.fromtimestamp(number or _SOME_TIME, UTC).isoformat() if field.type == "time" else number
+        return (
+            datetime.fromtimestamp(number or _SOME_TIME, UTC).isoformat()
+            if field.type == "time"
+            else number
+        )
     return value()
 
 

@@ -36,5 +36,7 @@ class Progress:
         """`steps` is an upper bound, since early stopping may end the stage."""
         self.title, self.step, self.steps = title, first, steps
         hidden = self.quiet or None
-        with tqdm(desc=title, total=steps, initial=first, unit="step", leave=False, disable=hidden) as self._bar:
+        with tqdm(
+            desc=title, total=steps, initial=first, unit="step", leave=False, disable=hidden
+        ) as self._bar:
             yield

@@ -1,4 +1,4 @@
-"""Static int8 for a graph's large matrix products. Scales are fixed here, so batches cannot move them."""
+"""Static int8 for a graph's large matrix products. No batch can move the scales."""
 
 from collections.abc import Iterator
 
@@ -32,8 +32,16 @@ def quantise(network: onnx.ModelProto, embeddings: NDArray[np.float32]) -> onnx.
         return None
     names = list(dict.fromkeys(node.input[0] for _, node, _ in products))
     probe = onnx.load_from_string(network.SerializeToString())
-    probe.graph.output.extend(helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in names)
-    seen = dict(zip(names, open_session(probe.SerializeToString(), "cpu", 1).run(names, {INPUT: embeddings}), strict=True))
+    probe.graph.output.extend(
+        helper.make_tensor_value_info(name, TensorProto.FLOAT, None) for name in names
+    )
+    seen = dict(
+        zip(
+            names,
+            open_session(probe.SerializeToString(), "cpu", 1).run(names, {INPUT: embeddings}),
+            strict=True,
+        )
+    )
     add_constants(model, unit=np.array(1, np.float32), middle=np.array(128, np.uint8))
     nodes = [[node] for node in model.graph.node]
     steps = {}
@@ -46,13 +54,31 @@ def quantise(network: onnx.ModelProto, embeddings: NDArray[np.float32]) -> onnx.
             add_constants(model, **{f"{source}_gain": 1 / steps[source]})
             nodes[place] = [
                 helper.make_node("Mul", [source, f"{source}_gain"], [f"{source}_steps"]),
-                helper.make_node("QuantizeLinear", [f"{source}_steps", "unit", "middle"], [f"{source}_bytes"]),
+                helper.make_node(
+                    "QuantizeLinear", [f"{source}_steps", "unit", "middle"], [f"{source}_bytes"]
+                ),
             ]
         scaled = matrix * steps[source][:, None]
         scales = np.maximum(np.abs(scaled).max(axis=0), 1e-15) / 127
-        add_constants(model, **{f"{prefix}_matrix": np.round(scaled / scales).astype(np.int8), f"{prefix}_scales": scales})
-        inputs = [f"{source}_bytes", f"{prefix}_matrix", "unit", f"{prefix}_scales", "middle", "", *node.input[2:]]
-        nodes[place].append(helper.make_node("MatMulIntegerToFloat", inputs, node.output, domain="com.microsoft"))
+        add_constants(
+            model,
+            **{
+                f"{prefix}_matrix": np.round(scaled / scales).astype(np.int8),
+                f"{prefix}_scales": scales,
+            },
+        )
+        inputs = [
+            f"{source}_bytes",
+            f"{prefix}_matrix",
+            "unit",
+            f"{prefix}_scales",
+            "middle",
+            "",
+            *node.input[2:],
+        ]
+        nodes[place].append(
+            helper.make_node("MatMulIntegerToFloat", inputs, node.output, domain="com.microsoft")
+        )
     graph, flat = model.graph, [node for group in nodes for node in group]
     used = {name for node in flat for name in node.input}
     constants = [tensor for tensor in graph.initializer if tensor.name in used]

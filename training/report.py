@@ -48,14 +48,21 @@ def render_report(manifest: Manifest, schema: Schema) -> str:
     curves = {fit["title"]: fit["curve"] for fit in details["fits"] if fit["curve"]}
     plots = {
         f"Validation {title}": _plot(
-            {name: [(point["epoch"], point[key]) for point in curve] for name, curve in curves.items()}, "epoch", title
+            {
+                name: [(point["epoch"], point[key]) for point in curve]
+                for name, curve in curves.items()
+            },
+            "epoch",
+            title,
         )
         for key, title in (("logloss", "log loss"), ("auc", "AUC"))
     }
     top = max(max(point) for point in details["reliability"])
     lines = {"model": details["reliability"], "ideal": [(0.0, 0.0), (top, top)]}
     plots["Reliability on held-out rows"] = _plot(lines, "predicted", "observed")
-    environment = Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
+    environment = Environment(
+        autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
+    )
     template = environment.from_string(files("training").joinpath("report.html").read_text("utf-8"))
     return template.render(
         manifest=manifest,

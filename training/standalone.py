@@ -19,7 +19,9 @@ def _describe_fields(bundle: Bundle) -> list[dict[str, object]]:
     schema, vocabulary = bundle.schema, read_vocabulary(bundle.path / files.VOCABULARY)
     owners, first_value = vocabulary["field"].to_numpy(), schema.first_rows[-1]
     fields = []
-    for at, (field, slot, row) in enumerate(zip(schema.fields, schema.first_slots, schema.first_rows, strict=False)):
+    for at, (field, slot, row) in enumerate(
+        zip(schema.fields, schema.first_slots, schema.first_rows, strict=False)
+    ):
         described = field.model_dump(exclude_defaults=True, exclude={"example"})
         described |= {"first_slot": slot, "slots": field.slots, "first_row": row}
         if field.has_vocabulary and not field.shares:
@@ -44,7 +46,9 @@ def export_standalone(bundle: Bundle, path: Path) -> None:
     fields = json.dumps(_describe_fields(bundle))
     if table.nbytes + len(fields) > 0.95 * onnx.checker.MAXIMUM_PROTOBUF:
         raise UserError("One ONNX file holds at most 2 GB; train with a lower max_values or width.")
-    model = self_contained(onnx.load(bundle.path / files.LOOKUP_GRAPH), table, bundle.manifest.calibration)
+    model = self_contained(
+        onnx.load(bundle.path / files.LOOKUP_GRAPH), table, bundle.manifest.calibration
+    )
     onnx.helper.set_model_props(model, {"version": bundle.version, "fields": fields})
     with replacing(path) as file:
         file.write(model.SerializeToString())

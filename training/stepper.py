@@ -21,17 +21,29 @@ _WARM_UP_STEPS = 3
 
 
 class Stepper:
-    def __init__(self, model: ClickModel, settings: FitSettings, forgetting: nn.Module | None, grda: GRDA | None) -> None:
+    def __init__(
+        self,
+        model: ClickModel,
+        settings: FitSettings,
+        forgetting: nn.Module | None,
+        grda: GRDA | None,
+    ) -> None:
         self.model, self.forgetting, self.grda = model, forgetting, grda
         device = model.table.device
-        self.bfloat16 = has_fast_bfloat16(device) if settings.bfloat16 is None else settings.bfloat16
+        self.bfloat16 = (
+            has_fast_bfloat16(device) if settings.bfloat16 is None else settings.bfloat16
+        )
         lazy = len(model.table) > LAZY_ROWS if settings.lazy is None else settings.lazy
-        self.table = TableOptimiser(model.table, model.slot_fields, settings.embedding_penalty or 0, lazy)
+        self.table = TableOptimiser(
+            model.table, model.slot_fields, settings.embedding_penalty or 0, lazy
+        )
         self.rate = torch.tensor(settings.learning_rate, device=device)
         others = set(grda.weights if grda else ())
         self.weights = [weight for weight in model.parameters() if weight not in others]
         penalty, on_gpu = settings.network_penalty or 0, device.type == "cuda"
-        self.adam = torch.optim.Adam(self.weights, self.rate, weight_decay=penalty, fused=True, capturable=on_gpu)
+        self.adam = torch.optim.Adam(
+            self.weights, self.rate, weight_decay=penalty, fused=True, capturable=on_gpu
+        )
         # A captured graph needs fixed shapes, and no values that Python changes between steps.
         capturable = on_gpu and not (lazy or grda) and distributed.processes() == 1
         self._run = CapturedStep(self._step) if capturable else self._step
@@ -52,7 +64,9 @@ class Stepper:
         gradients = [weight.grad for weight in every if weight.grad is not None]
         distributed.average(gradients)
         # Processes exchange their batches' gradients, which are far smaller than the table's.
-        batch = map(distributed.concatenated, (ids, weights / distributed.processes(), vectors.grad))
+        batch = map(
+            distributed.concatenated, (ids, weights / distributed.processes(), vectors.grad)
+        )
         rows, table_gradient = self.table.gradient(*batch)
         gradients.append(table_gradient)
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
@@ -110,7 +124,8 @@ class Average:
         self.model = copy.deepcopy(model, {} if with_table else {id(model.table): model.table})
         self._horizon = horizon
         self._averages, self._sources = (
-            [weight.data for weight in each.parameters()] + [each.table] * with_table for each in (self.model, model)
+            [weight.data for weight in each.parameters()] + [each.table] * with_table
+            for each in (self.model, model)
         )
 
     def update(self, step: int) -> None:

@@ -33,7 +33,10 @@ class World:
 
     @cached_property
     def _popularity(self) -> dict[str, Doubles]:
-        shares = {name: np.arange(1, size + 1) ** -float(self.skew) for name, size in self.categories.items()}
+        shares = {
+            name: np.arange(1, size + 1) ** -float(self.skew)
+            for name, size in self.categories.items()
+        }
         return {name: share / share.sum() for name, share in shares.items()}
 
     def _traits(self, name: str, term: int) -> Doubles:
@@ -52,29 +55,40 @@ class World:
     @cached_property
     def _terms(self) -> list[tuple[float, dict[str, Doubles]]]:
         alone = 0.9 / (len(self.categories) + len(self.numbers)) ** 0.5
-        terms = [(alone, (name,)) for name in self.categories]
+        terms: list[tuple[float, tuple[str, ...]]] = [(alone, (name,)) for name in self.categories]
         terms += [(1.1 / len(self.interactions) ** 0.5, names) for names in self.interactions]
-        return [(size, {name: self._traits(name, at) for name in names}) for at, (size, names) in enumerate(terms)]
+        return [
+            (size, {name: self._traits(name, at) for name in names})
+            for at, (size, names) in enumerate(terms)
+        ]
 
     def sample(self, rows: int, seed: int = 0) -> tuple[pa.Table, Doubles]:
         """A log with the label first, and each row's true probability."""
         random = np.random.default_rng([self.seed, seed, 1 << 20])
-        logits, columns, ranks = np.full(rows, self.base), {}, {}
+        logits, columns, ranks = np.full(rows, float(self.base)), {}, {}
         for name in self.numbers:
             level = random.normal(size=rows)
             logits += self._terms[0][0] * np.sin(1.5 * level + self.shift * np.pi)
             values = np.round(np.exp(2 + level + self.shift), 2)
             columns[name] = pa.array(values, mask=random.random(rows) < 0.02)
         for place, (name, size) in enumerate(self.categories.items()):
-            ranks[name] = np.searchsorted(np.cumsum(self._popularity[name])[:-1], random.random(rows))
-            values = (ranks[name] + self._offset(name)) % size
+            ranks[name] = np.searchsorted(
+                np.cumsum(self._popularity[name])[:-1], random.random(rows)
+            )
+            shown = (ranks[name] + self._offset(name)) % size
             # Many values look like hashed ids; few look like codes.
-            codes = values if size <= 1000 else (values * 2654435761 + place) % 10**7 + 10**7
-            columns[name] = pc.binary_join_element_wise(name[0].lower(), pa.array(codes).cast(pa.string()), "")
+            codes = shown if size <= 1000 else (shown * 2654435761 + place) % 10**7 + 10**7
+            columns[name] = pc.binary_join_element_wise(
+                name[0].lower(), pa.array(codes).cast(pa.string()), ""
+            )
         for size_of_effect, traits in self._terms:
-            logits += size_of_effect * np.prod([trait[ranks[name]] for name, trait in traits.items()], axis=0)
+            logits += size_of_effect * np.prod(
+                [trait[ranks[name]] for name, trait in traits.items()], axis=0
+            )
         probabilities = 1 / (1 + np.exp(-logits))
-        return pa.table({LABEL: (random.random(rows) < probabilities).astype(np.int8), **columns}), probabilities
+        return pa.table(
+            {LABEL: (random.random(rows) < probabilities).astype(np.int8), **columns}
+        ), probabilities
 
     def _chunks(self, rows: int, seed: int) -> Iterator[pa.Table]:
         for first in range(0, rows, _CHUNK_ROWS):
@@ -102,4 +116,9 @@ def criteo_shaped(largest: int = 300_000, skew: float = 1.05) -> World:
     """13 numbers and 26 categories, from 3 values up to `largest`."""
     sizes = [*np.geomspace(3, 20_000, 18).astype(int).tolist(), *[largest] * 8]
     categories = {f"C{at}": size for at, size in enumerate(sizes, 1)}
-    return World(categories, tuple(f"I{at}" for at in range(1, 14)), (("C2", "C5"), ("C3", "C7"), ("C1", "C4", "C6")), skew)
+    return World(
+        categories,
+        tuple(f"I{at}" for at in range(1, 14)),
+        (("C2", "C5"), ("C3", "C7"), ("C1", "C4", "C6")),
+        skew,
+    )

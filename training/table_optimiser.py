@@ -26,13 +26,19 @@ def _sum_by_row(
     return sums
 
 
-def sum_by_row(ids: Tensor, weights: Tensor, slot_fields: Tensor, gradients: Tensor, rows: int) -> Tensor:
+def sum_by_row(
+    ids: Tensor, weights: Tensor, slot_fields: Tensor, gradients: Tensor, rows: int
+) -> Tensor:
     """The table's gradient (rows, width) from that of the field vectors (B, F, width)."""
     if ids.is_cpu:
-        arrays = (part.contiguous().numpy() for part in (ids, weights, slot_fields, gradients.flatten(1)))
-        return torch.from_numpy(_sum_by_row(*arrays, rows))  # type: ignore[call-arg]
+        arrays = (
+            part.contiguous().numpy() for part in (ids, weights, slot_fields, gradients.flatten(1))
+        )
+        return torch.from_numpy(_sum_by_row(*arrays, rows))  # type: ignore[call-arg, arg-type]
     by_slot = gradients.index_select(1, slot_fields) * weights[..., None]
-    return gradients.new_zeros(rows, gradients.shape[2]).index_add_(0, ids.flatten(), by_slot.flatten(0, 1))
+    return gradients.new_zeros(rows, gradients.shape[2]).index_add_(
+        0, ids.flatten(), by_slot.flatten(0, 1)
+    )
 
 
 class TableOptimiser:
@@ -44,14 +50,20 @@ class TableOptimiser:
             "steps": table.new_zeros(()),
             "last_step": table.new_zeros(len(table) if lazy else 0),
         }
-        self._places = torch.empty(len(table) if lazy else 0, dtype=torch.int32, device=table.device)
+        self._places = torch.empty(
+            len(table) if lazy else 0, dtype=torch.int32, device=table.device
+        )
 
-    def gradient(self, ids: Tensor, weights: Tensor, gradients: Tensor) -> tuple[Tensor | None, Tensor]:
+    def gradient(
+        self, ids: Tensor, weights: Tensor, gradients: Tensor
+    ) -> tuple[Tensor | None, Tensor]:
         """The rows to update (None for all), and their gradient."""
         if not self.lazy:
             return None, sum_by_row(ids, weights, self.slot_fields, gradients, len(self.table))
         flat = ids.flatten()
-        rows = torch.from_numpy(np.unique(flat.numpy(), sorted=True)) if ids.is_cpu else flat.unique()
+        rows = (
+            torch.from_numpy(np.unique(flat.numpy(), sorted=True)) if ids.is_cpu else flat.unique()
+        )
         rows = rows.long()
         self._places[rows] = torch.arange(len(rows), dtype=torch.int32, device=ids.device)
         places = self._places.index_select(0, flat).view_as(ids)
@@ -60,7 +72,9 @@ class TableOptimiser:
     def step(self, rows: Tensor | None, gradient: Tensor, rate: Tensor) -> None:
         state = self.state
         whole = [self.table, state["means"], state["squares"]]
-        weights, means, squares = whole if rows is None else (t.index_select(0, rows) for t in whole)
+        weights, means, squares = (
+            whole if rows is None else (t.index_select(0, rows) for t in whole)
+        )
         if rows is not None:
             # A row pays the penalty of every step since it was last touched.
             waited = state["steps"] + 1 - state["last_step"][rows]

@@ -27,20 +27,35 @@ def carry_over(parent: Bundle, data: Prepared) -> ClickModel:
         places = np.flatnonzero(owners == field)
         found = find_rows(np.asarray(index), keys[places][None], field)[0]
         sources[places] = np.where(found, found, sources[places])
-    model.table = model.table[torch.as_tensor(np.concatenate([np.arange(schema.first_rows[-1]), sources]))]
+    model.table = model.table[
+        torch.as_tensor(np.concatenate([np.arange(schema.first_rows[-1]), sources]))
+    ]
     return model
 
 
 def fit_from(parent: Bundle, data: Prepared, recipe: Recipe, fitter: Fitter) -> Fitted | None:
     """None if the parent's weights do not fit the new fields or network."""
     before = parent.manifest.recipe
-    shapes = [[(f.name, f.type, f.slots, f.own_rows, f.shares) for f in s.fields] for s in (parent.schema, data.schema)]
-    if shapes[0] != shapes[1] or any(getattr(before, name) != getattr(recipe, name) for name in NETWORK_SETTINGS):
-        fitter.say(f"The fields or the network differ from {parent.version}'s, so this is a cold start.")
+    shapes = [
+        [(f.name, f.type, f.slots, f.own_rows, f.shares) for f in s.fields]
+        for s in (parent.schema, data.schema)
+    ]
+    if shapes[0] != shapes[1] or any(
+        getattr(before, name) != getattr(recipe, name) for name in NETWORK_SETTINGS
+    ):
+        fitter.say(
+            f"The fields or the network differ from {parent.version}'s, so this is a cold start."
+        )
         return None
     parent.verify()
     fitter.say(f"Going on from the weights of {parent.version}.")
     # What the parent's search chose stands in for whatever this run leaves unset.
-    chosen = parent.manifest.details["fit"] | recipe.fit.model_dump(exclude_none=True) | {"bfloat16": recipe.fit.bfloat16}
+    chosen = (
+        parent.manifest.details["fit"]
+        | recipe.fit.model_dump(exclude_none=True)
+        | {"bfloat16": recipe.fit.bfloat16}
+    )
     fitter = fitter.varied(**FitSettings(**chosen).model_dump())
-    return fit_then_refit(lambda _: carry_over(parent, data).to(fitter.device), fitter, data.own_validation)
+    return fit_then_refit(
+        lambda _: carry_over(parent, data).to(fitter.device), fitter, data.own_validation
+    )

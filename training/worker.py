@@ -61,7 +61,9 @@ def _run(jobs: Jobs, job_id: str, data_dir: Path | None, device: str) -> None:
             if process.is_alive():
                 process.kill()
                 process.join()
-        _log.info("job ended", job=job_id, state=jobs.end_abruptly(job_id, _cause_of_death(process)).state)
+        _log.info(
+            "job ended", job=job_id, state=jobs.end_abruptly(job_id, _cause_of_death(process)).state
+        )
 
 
 def run_worker(store: Store, retention: Retention, data_dir: Path | None, device: str) -> None:
@@ -72,7 +74,9 @@ def run_worker(store: Store, retention: Retention, data_dir: Path | None, device
             try:
                 # Any new job changes the folder, so an idle worker reads nothing else.
                 stamp = store.folder("jobs").stat().st_mtime_ns, int(time.time() / 5)
-                queued = [job for job in jobs.all() if job.state == "queued"] if stamp != seen else []
+                queued = (
+                    [job for job in jobs.all() if job.state == "queued"] if stamp != seen else []
+                )
                 seen = None if queued else stamp
                 if queued:
                     _run(jobs, queued[0].job_id, data_dir, device)

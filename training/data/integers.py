@@ -75,7 +75,9 @@ def is_quantity(name: str, values: Doubles, labels: Doubles) -> tuple[bool, str]
     if len(distinct) <= _FEW:
         falling = counts[np.argmax(counts) :]
         steady = bool((np.diff(np.sqrt(falling)) < 1.5).all())
-        is_count = distinct[0] <= 0 and steady and len(falling) > 2 and falling[-1] * 20 < falling[0]
+        is_count = (
+            distinct[0] <= 0 and steady and len(falling) > 2 and falling[-1] * 20 < falling[0]
+        )
         return (True, "a count") if is_count else (False, "few integer codes")
     clicks = np.bincount(which, labels).astype(float)
     trend = _rate_trends(clicks, counts)

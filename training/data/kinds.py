@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from model_store.arrow_cells import cells_of
 from model_store.compiled import Doubles
 from model_store.encoder import ValueReader
 from model_store.schema import Column, Field, TimeFormat
@@ -23,7 +24,6 @@ from model_store.values import (
     OBJECT_MARK,
 )
 from training.data.integers import is_quantity, name_words
-from model_store.arrow_cells import cells_of
 
 MAX_LIST_LENGTH = 50
 _MAX_VECTOR_LENGTH = 4096
@@ -80,7 +80,9 @@ class Sample:
 
     def share(self, chosen: np.ndarray) -> float:
         """The share of the filled rows whose text is chosen."""
-        return float(self.counts[chosen & self.filled].sum() / max(self.counts[self.filled].sum(), 1))
+        return float(
+            self.counts[chosen & self.filled].sum() / max(self.counts[self.filled].sum(), 1)
+        )
 
 
 def judge(sample: Sample) -> Verdict:
@@ -88,7 +90,10 @@ def judge(sample: Sample) -> Verdict:
         return None, "constant" if sample.distinct else "empty"
     if sample.matching(f"^{chr(OBJECT_MARK)}").any():
         return None, "holds objects or nested lists"
-    if sample.matching(f"^{chr(ARRAY_MARK)}").any() or sample.share(sample.matching(r"^\[.*\]$")) > 0.9:
+    if (
+        sample.matching(f"^{chr(ARRAY_MARK)}").any()
+        or sample.share(sample.matching(r"^\[.*\]$")) > 0.9
+    ):
         return _sequence(sample, None), "arrays"
     if _is_boolean(sample):
         return Column(type="boolean"), "true or false"

@@ -74,7 +74,7 @@ class Log:
         """A mask of at most about `limit` rows, spread evenly over the whole log."""
         among = np.ones(self.rows, bool) if among is None else among
         draws = np.random.default_rng(0).random(self.rows, np.float32)
-        return among & (draws < limit / max(int(among.sum()), 1))
+        return np.asarray(among & (draws < limit / max(int(among.sum()), 1)))
 
     def take(self, mask: np.ndarray, names: list[str]) -> dict[str, pa.Array]:
         def take_rows(batch: Batch, rows: slice) -> list[pa.Array]:

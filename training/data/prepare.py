@@ -73,15 +73,17 @@ class Prepared:
 
 def _rows(encoder: Encoder, batch: Batch, outcomes: Outcomes) -> Rows:
     ids, weights, _ = encode_batch(encoder, batch)
-    return Rows(ids, weights, outcomes.labels.astype(np.float32), outcomes.weights.astype(np.float32))
+    return Rows(
+        ids, weights, outcomes.labels.astype(np.float32), outcomes.weights.astype(np.float32)
+    )
 
 
 def _require_both_classes(outcomes: Outcomes, where: str, schema: Schema, first: str = "") -> None:
     for share, kind in ((outcomes.labels, "clicks"), (1 - outcomes.labels, "rows without a click")):
         if not share @ outcomes.weights:
             raise UserError(
-                f"There are no {kind} in {where} ({len(share)} rows; label {schema.label!r}{first}). "
-                "Training needs both, so give it more rows."
+                f"There are no {kind} in {where} ({len(share)} rows; label "
+                f"{schema.label!r}{first}). Training needs both, so give it more rows."
             )
 
 
@@ -105,7 +107,9 @@ def _known_values(parent: Bundle, schema: Schema) -> pa.Table:
 def prepare(inputs: Inputs, workspace: Path, say: Callable[[str], None]) -> Prepared:
     recipe, rival = inputs.recipe, inputs.rival
     log = Log(read_batches(inputs.train, recipe.encoding), workspace / "log")
-    schema, roles = decide_roles(log, recipe, rival.schema if rival and inputs.keep_schema else None)
+    schema, roles = decide_roles(
+        log, recipe, rival.schema if rival and inputs.keep_schema else None
+    )
     say(format_roles(roles, schema))
 
     before = rival.manifest.lineage if rival else None
@@ -113,13 +117,17 @@ def prepare(inputs: Inputs, workspace: Path, say: Callable[[str], None]) -> Prep
     outcomes = join_outcomes(list(log.map(lambda batch, _: read_outcomes(batch, schema, recipe))))
     first_label = next(log.map(lambda batch, _: (batch.cells([schema.label]).text(0, 0), batch)))
     where = ", ".join(map(str, inputs.train[:3]))
-    _require_both_classes(outcomes, where, schema, f" is {first_label[0]!r} from {first_label[1].place(0)} on")
+    _require_both_classes(
+        outcomes, where, schema, f" is {first_label[0]!r} from {first_label[1].place(0)} on"
+    )
     contents = log.map(lambda batch, rows: content_hashes(batch, names, outcomes.labels[rows]))
     hashes = row_hashes(np.concatenate(list(contents)))
     times = None
     if schema.time:
         times = np.concatenate(list(log.map(lambda batch, _: read_event_times(batch, schema))))
-    split = split_rows(hashes, times, reserve=recipe.reserve, validate=not inputs.valid, rival=before)
+    split = split_rows(
+        hashes, times, reserve=recipe.reserve, validate=not inputs.valid, rival=before
+    )
     sides = split.sides
     parent = rival if inputs.warm_start else None
     fitted_before = np.load(parent.path / files.FITTED) if parent else hashes[:0]
@@ -128,7 +136,7 @@ def prepare(inputs: Inputs, workspace: Path, say: Callable[[str], None]) -> Prep
         if 2 * fresh.sum() >= (sides == VALID).sum():
             sides[(sides == VALID) & ~fresh] = TRAIN
         else:
-            say(f"{parent.version} was fitted on most of the validation rows, so this is a cold start.")
+            say(f"{parent.version} has learned the validation rows, so this is a cold start.")
             parent, fitted_before = None, hashes[:0]
     training = sides == TRAIN
     _require_both_classes(outcomes.take(training), "the training rows", schema)
@@ -140,8 +148,12 @@ def prepare(inputs: Inputs, workspace: Path, say: Callable[[str], None]) -> Prep
     for field in scaled:
         is_event_time = fold_name(field.name) == fold_name(schema.time or "")
         scales.fit_scale(field, sample[field.name], recipe.knots, is_event_time)
-    counted = log.map(lambda batch, rows: count_values(batch, schema, np.flatnonzero(training[rows])))
-    vocabulary = build_vocabulary(counted, recipe, _known_values(parent, schema) if parent else None)
+    counted = log.map(
+        lambda batch, rows: count_values(batch, schema, np.flatnonzero(training[rows]))
+    )
+    vocabulary = build_vocabulary(
+        counted, recipe, _known_values(parent, schema) if parent else None
+    )
     encoder = Encoder(schema, index_of(vocabulary, schema))
 
     masks = {"valid": sides == VALID, "reserved": log.pick(_MAX_HELD_ROWS, sides == RESERVED)}
@@ -170,7 +182,10 @@ def prepare(inputs: Inputs, workspace: Path, say: Callable[[str], None]) -> Prep
             if name == "valid" and schema.time:
                 seen_times.append(read_event_times(batch, schema).max())
         if pieces:
-            held[name] = join_rows(rows for rows, _ in pieces), join_outcomes([o for _, o in pieces])
+            held[name] = (
+                join_rows(rows for rows, _ in pieces),
+                join_outcomes([o for _, o in pieces]),
+            )
     _require_both_classes(held["valid"][1], "the validation rows", schema)
     refuse_leaks(schema, train.sample(_LEAK_SAMPLE_ROWS), recipe.keep)
 
@@ -185,7 +200,17 @@ def prepare(inputs: Inputs, workspace: Path, say: Callable[[str], None]) -> Prep
     sizes = ", ".join(f"{rows.size:,} {name}" for name, (rows, _) in held.items())
     how = "time" if split.by_time else "row hash"
     say(f"Rows: {train.size:,} training, {sizes} (split by {how}); {len(vocabulary):,} values.")
-    fingerprint = hashlib.sha256(np.sort(hashes)).hexdigest()
+    fingerprint = hashlib.sha256(np.sort(hashes).data).hexdigest()
     return Prepared(
-        encoder, vocabulary, train, held, log, split.fair, lineage, fingerprint, not inputs.valid, hashes[masks["valid"]], fitted_before
+        encoder,
+        vocabulary,
+        train,
+        held,
+        log,
+        split.fair,
+        lineage,
+        fingerprint,
+        not inputs.valid,
+        hashes[masks["valid"]],
+        fitted_before,
     )

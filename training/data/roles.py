@@ -40,7 +40,9 @@ def _with_rare_values(log: Log, sample: Sample) -> Sample:
     """A column that is constant in the sample may not be in the log."""
     others = log.map(lambda batch, _: pc.unique(batch.column(sample.name).fill_null(""))[:1000])
     distinct = pc.unique(pa.chunked_array(list(others)))
-    return Sample.of(sample.name, distinct.take(np.arange(len(distinct)).repeat(2)), np.zeros(2 * len(distinct)))
+    return Sample.of(
+        sample.name, distinct.take(np.arange(len(distinct)).repeat(2)), np.zeros(2 * len(distinct))
+    )
 
 
 def _completed(column: Column, sample: Sample) -> Column:
@@ -82,7 +84,9 @@ def _find_event_time(log: Log, recipe: Recipe, schema: Schema, samples: dict[str
     elif recipe.time:
         schema.time = log.name(recipe.time, "the event time")
     elif recipe.time is None:
-        times = {plain_name(field.name): field.name for field in schema.fields if field.type == "time"}
+        times = {
+            plain_name(field.name): field.name for field in schema.fields if field.type == "time"
+        }
         named = (times[name] for name in _EVENT_TIMES if name in times)
         schema.time = next((name for name in named if samples[name].filled.all()), None)
     if schema.time:
@@ -103,9 +107,13 @@ def decide_roles(log: Log, recipe: Recipe, base: Schema | None = None) -> tuple[
     inherited = {fold_name(field.name): field for field in base.fields} if base else {}
     ignored = {fold_name(name) for name, how in recipe.columns.items() if how == "ignore"}
     optional = set(map(fold_name, recipe.optional))
-    absent = [field for name, field in inherited.items() if not log.has(name) and name not in ignored]
+    absent = [
+        field for name, field in inherited.items() if not log.has(name) and name not in ignored
+    ]
     for name in [*recipe.columns, *recipe.keep, *recipe.optional, *recipe.training_only]:
-        if not base or not (fold_name(name) in ignored or fold_name(name) in inherited or name in recipe.keep):
+        if not base or not (
+            fold_name(name) in ignored or fold_name(name) in inherited or name in recipe.keep
+        ):
             log.name(name, "named in the settings")
     configured = {fold_name(name): how for name, how in recipe.columns.items()}
     fixed = {fold_name(name): str(value) for name, value in recipe.training_only.items()}
@@ -119,7 +127,9 @@ def decide_roles(log: Log, recipe: Recipe, base: Schema | None = None) -> tuple[
             return None, "configured"
         if known and (how is None or how.type == known.type):
             before = {key: getattr(known, key) for key in Column.model_fields}
-            return Column(**before | (how.model_dump(exclude_defaults=True) if how else {})), "inherited"
+            return Column(
+                **before | (how.model_dump(exclude_defaults=True) if how else {})
+            ), "inherited"
         if how:
             return _completed(how, sample), "configured"
         if base:
@@ -141,7 +151,9 @@ def decide_roles(log: Log, recipe: Recipe, base: Schema | None = None) -> tuple[
             schema.fields.append(
                 Field(
                     name=known.name if known else name,
-                    optional=fold_name(name) in optional or log.is_left_out(name) or bool(known and known.optional),
+                    optional=fold_name(name) in optional
+                    or log.is_left_out(name)
+                    or bool(known and known.optional),
                     serving_value=fixed.get(fold_name(name)),
                     **column.model_dump(),
                 )
@@ -157,7 +169,9 @@ def decide_roles(log: Log, recipe: Recipe, base: Schema | None = None) -> tuple[
         )
     if base:
         order = list(inherited)
-        schema.fields.sort(key=lambda f: order.index(n) if (n := fold_name(f.name)) in order else len(order))
+        schema.fields.sort(
+            key=lambda f: order.index(n) if (n := fold_name(f.name)) in order else len(order)
+        )
     else:
         _share_vocabularies(schema.fields, samples, log)
     _find_event_time(log, recipe, schema, samples)

@@ -29,7 +29,7 @@ class Rows(NamedTuple):
         return Outcomes(self.labels.astype(np.float64), self.row_weights.astype(np.float64))
 
     def take(self, chosen: np.ndarray | slice) -> "Rows":
-        return Rows(*(array[chosen] for array in self))
+        return Rows._make(array[chosen] for array in self)
 
 
 def join_rows(pieces: Iterable[Rows]) -> Rows:
@@ -60,7 +60,9 @@ class Shards:
         return cls([rows], rows.size, sum(array.nbytes for array in rows))
 
     def __add__(self, other: "Shards") -> "Shards":
-        return Shards(self.parts + other.parts, self.size + other.size, self.size_bytes + other.size_bytes)
+        return Shards(
+            self.parts + other.parts, self.size + other.size, self.size_bytes + other.size_bytes
+        )
 
     def __iter__(self) -> Iterator[Rows]:
         return (load_rows(part) if isinstance(part, Path) else part for part in self.parts)

@@ -3,17 +3,17 @@
 import numpy as np
 import pyarrow as pa
 
+from model_store.arrow_cells import cells_of
 from model_store.encoder import ValueReader
 from model_store.schema import Field
 from model_store.sequences import split_items
 from model_store.values import AS_NUMBER
-from model_store.arrow_cells import cells_of
 
 SAMPLE_ROWS = 200_000
 
 
 def _knots(values: np.ndarray, count: int) -> list[float]:
-    """Quantiles. A value that fills a bin by itself counts as one bin, leaving knots for the rest."""
+    """Quantiles. A very common value counts as one bin, leaving knots for the rest."""
     distinct, counts = np.unique(values[np.isfinite(values)], return_counts=True)
     if len(distinct) <= 1:
         return [float(value) for value in distinct] or [0.0]

@@ -34,7 +34,7 @@ def content_hashes(batch: Batch, columns: list[str], labels: Doubles) -> Keys:
     np.copyto(keys, ~(numbers + 0.0).view(np.uint64), where=status == KNOWN)
     salts = b"".join(hashlib.sha256(fold_name(name).encode()).digest()[:8] for name in columns)
     keys ^= np.frombuffer(salts, "<u8")
-    return _scramble(keys).sum(axis=1, dtype=np.uint64) + labels.view(np.uint64)
+    return np.asarray(_scramble(keys).sum(axis=1, dtype=np.uint64) + labels.view(np.uint64))
 
 
 def row_hashes(contents: Keys) -> Keys:

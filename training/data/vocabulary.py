@@ -7,18 +7,24 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from model_store.arrow_cells import cells_of, texts_of
 from model_store.compiled import KeyMatrix
 from model_store.lookup import build_index
 from model_store.recipe import Recipe
 from model_store.schema import Schema
 from model_store.sequences import split_items
 from model_store.values import AS_CATEGORY
-from model_store.arrow_cells import cells_of, texts_of
 from training.readers.batch import Batch
 
 # `idle` counts the retrains since a value was last seen.
 _COLUMNS = pa.schema(
-    {"field": pa.int32(), "key": pa.uint64(), "value": pa.string(), "count": pa.int64(), "idle": pa.int32()}
+    {
+        "field": pa.int32(),
+        "key": pa.uint64(),
+        "value": pa.string(),
+        "count": pa.int64(),
+        "idle": pa.int32(),
+    }
 )
 
 
@@ -53,7 +59,9 @@ def _most_common(table: pa.Table, limit: int) -> pa.Table:
     return table.take(np.argsort(-table["count"].to_numpy(), kind="stable")[:limit])
 
 
-def build_vocabulary(counted: Iterable[pa.Table], recipe: Recipe, known: pa.Table | None) -> pa.Table:
+def build_vocabulary(
+    counted: Iterable[pa.Table], recipe: Recipe, known: pa.Table | None
+) -> pa.Table:
     """Join the batches' counts with the values of an earlier version, if any."""
     tables = [_COLUMNS.empty_table()]
     for table in counted:

@@ -85,12 +85,18 @@ class Model(Backbone):
         if backbone.selected or not terms:
             return model
         search = backbone.search
-        steps = search.steps or min(max(6 * fitter.steps_per_epoch, 1000), max(4000, fitter.steps_per_epoch))
+        steps = search.steps or min(
+            max(6 * fitter.steps_per_epoch, 1000), max(4000, fitter.steps_per_epoch)
+        )
         alphas = [term.alpha for term in terms]
         grda = GRDA.reaching(alphas, search.threshold, steps, search.rate, search.mu)
         fitter.run(model, steps, "search", grda)
         kept = [
-            term.names[place] for term in terms for place in torch.nonzero(term.alpha[0])[:, 0].tolist()
+            term.names[place]
+            for term in terms
+            for place in torch.nonzero(term.alpha[0])[:, 0].tolist()
         ]
-        fitter.say(f"The search kept {len(kept)} of {sum(len(term.names) for term in terms)} interactions.")
+        fitter.say(
+            f"The search kept {len(kept)} of {sum(len(term.names) for term in terms)} interactions."
+        )
         return fitter.build(architecture.with_network(interactions=kept))

@@ -51,7 +51,9 @@ class PairLayer(nn.Module):
         run_sums[run_of, right[pairs]] = pooling[rows, pairs]
         run_rows = nn.functional.one_hot(runs // shape.fields, shape.fields).T.float()
         constants = {"left": left, "right": right, "pooling": pooling, "run_sums": run_sums}
-        for name, value in (constants | {"run_fields": runs % shape.fields, "run_rows": run_rows}).items():
+        for name, value in (
+            constants | {"run_fields": runs % shape.fields, "run_rows": run_rows}
+        ).items():
             self.register_buffer(name, value, persistent=False)
         if product == "kernel":
             bound = (6 / (len(left) * shape.width + shape.width**2)) ** 0.5
@@ -60,7 +62,9 @@ class PairLayer(nn.Module):
 
     def forward(self, attended: Tensor, embeddings: Tensor) -> tuple[Tensor, Tensor]:
         if self.product == "kernel":
-            mapped = attended.transpose(0, 1).index_select(0, self.left) @ self.kernels.transpose(1, 2)
+            mapped = attended.transpose(0, 1).index_select(0, self.left) @ self.kernels.transpose(
+                1, 2
+            )
             products = mapped.transpose(0, 1) * embeddings.index_select(1, self.right)
             return products.sum(2), self.pooling @ products if self.pooled else attended
         others = embeddings

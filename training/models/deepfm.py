@@ -24,7 +24,9 @@ class Model(Backbone):
     ) -> None:
         super().__init__()
         deep = mlp(shape.flat, hidden, dropout, batch_norm)
-        self.branches = SideBySide(shape, fm.Model(shape), deep, temperature if regulation else None)
+        self.branches = SideBySide(
+            shape, fm.Model(shape), deep, temperature if regulation else None
+        )
 
     def forward(self, embeddings: Tensor) -> Tensor:
         logits: Tensor = self.branches(embeddings.flatten(1))

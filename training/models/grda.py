@@ -13,7 +13,9 @@ class GRDA:
         self.steps = 0
 
     @classmethod
-    def reaching(cls, weights: list[Tensor], threshold: float, steps: int, rate: float, mu: float) -> "GRDA":
+    def reaching(
+        cls, weights: list[Tensor], threshold: float, steps: int, rate: float, mu: float
+    ) -> "GRDA":
         """With c chosen so that a run of this length ends at this threshold."""
         return cls(weights, rate, threshold / (rate**0.5 * (steps * rate) ** mu), mu)
 

@@ -20,7 +20,7 @@ class Model(Backbone):
     ) -> None:
         super().__init__()
         orders = Products(shape, 2, interactions), Products(shape, 3, interactions or [])
-        self.products = nn.ModuleList(filter(len, orders))
+        self.products = nn.ModuleList(products for products in orders if len(products))
         self.mlp = mlp(shape.flat + sum(map(len, orders)), hidden, dropout, batch_norm)
 
     def forward(self, embeddings: Tensor) -> Tensor:

@@ -46,7 +46,9 @@ def hidden_layers(inputs: int, widths: Sequence[int], dropout: float, norm: bool
 
 def mlp(inputs: int, widths: Sequence[int], dropout: float, norm: bool) -> nn.Sequential:
     """(B, inputs) to (B,)."""
-    return hidden_layers(inputs, widths, dropout, norm).extend([linear(widths[-1], 1), nn.Flatten(0)])
+    return hidden_layers(inputs, widths, dropout, norm).extend(
+        [linear(widths[-1], 1), nn.Flatten(0)]
+    )
 
 
 def pair_sum(embeddings: Tensor) -> Tensor:

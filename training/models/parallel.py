@@ -88,11 +88,16 @@ class Bridged(nn.Module):
     ) -> None:
         super().__init__()
         size = shape.flat
-        self.regulations = nn.ModuleList(regulation(shape, temperature, norm) for _ in range(layers))
+        self.regulations = nn.ModuleList(
+            regulation(shape, temperature, norm) for _ in range(layers)
+        )
         self.crosses = nn.ModuleList(cross() for _ in range(layers))
         self.deeps = nn.ModuleList(
             nn.Sequential(
-                regulation(shape, temperature, norm), linear(size, size), nn.ReLU(), Dropout(dropout)
+                regulation(shape, temperature, norm),
+                linear(size, size),
+                nn.ReLU(),
+                Dropout(dropout),
             )
             for _ in range(layers)
         )
@@ -165,7 +170,9 @@ class Parallel(Backbone):
         self.branches: nn.Module
         if bridge:
             if hidden:
-                raise UserError("With a bridge every layer is as wide as the input; unset `hidden`.")
+                raise UserError(
+                    "With a bridge every layer is as wide as the input; unset `hidden`."
+                )
             layer = partial(self.cross_layer, shape)
             self.branches = Bridged(shape, layer, layers, bridge, gating, dropout, batch_norm)
         else:

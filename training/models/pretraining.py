@@ -32,7 +32,9 @@ def pretrain_dense(layer: nn.Linear, inputs: Tensor, steps: int, batch_size: int
     mean, deviation = inputs.mean(0), inputs.std(0).clamp(min=0.1 * float(inputs.std()) + 1e-6)
     inputs = (inputs - mean) / deviation
     weight, bias, visible_bias = layer.weight.clone(), layer.bias.clone(), torch.zeros_like(mean)
-    optimiser = torch.optim.SGD([weight, bias, visible_bias], _DENSE_RATE, _MOMENTUM, weight_decay=_WEIGHT_COST)
+    optimiser = torch.optim.SGD(
+        [weight, bias, visible_bias], _DENSE_RATE, _MOMENTUM, weight_decay=_WEIGHT_COST
+    )
     for _ in range(steps):
         visible = inputs[torch.randint(len(inputs), (batch_size,))]
         hidden = torch.sigmoid(visible @ weight.T + bias)
@@ -64,7 +66,9 @@ class FieldSampler:
         nth = torch.arange(count, device=active.device)
         start = (torch.rand(size.shape, device=active.device) * spare).long()
         offsets = 1 + (start + nth * (spare // count).clamp(min=1)) % spare
-        return self.rows[first + (self.places[active][..., None] - first + offsets) % size], nth < size - 1
+        return self.rows[
+            first + (self.places[active][..., None] - first + offsets) % size
+        ], nth < size - 1
 
 
 class SampledLayer:
@@ -89,7 +93,10 @@ class SampledLayer:
             return torch.sigmoid((units[:, None] @ weights)[:, 0] + self.bias)
 
         def down(hidden: Tensor) -> Tensor:
-            return torch.sigmoid((weights @ hidden[..., None])[..., 0] + self.visible_bias[rows]) * used
+            return (
+                torch.sigmoid((weights @ hidden[..., None])[..., 0] + self.visible_bias[rows])
+                * used
+            )
 
         if method == "rbm":
             hidden = up(visible)
@@ -104,7 +111,9 @@ class SampledLayer:
             units, signals = (visible - rebuilt, corrupted), (hidden, bias_change)
         changes = torch.stack(units, 2) @ torch.stack(signals, 1)
         touched, places = rows.flatten().unique(return_inverse=True)
-        change = changes.new_zeros(len(touched), len(self.bias)).index_add_(0, places, changes.flatten(0, 1))
+        change = changes.new_zeros(len(touched), len(self.bias)).index_add_(
+            0, places, changes.flatten(0, 1)
+        )
         rate = _SAMPLED_RATE / len(active)
         velocity = _MOMENTUM * self.velocity[touched] + rate * change
         velocity -= _SAMPLED_RATE * _WEIGHT_COST * self.table[touched]

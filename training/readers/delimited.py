@@ -84,7 +84,9 @@ def _is_criteo(row: list[str]) -> bool:
 def _data_rows(source: Source, layout: _Layout) -> Iterator[tuple[list[str], int]]:
     """Rows with their first line's number. Arrow does not count lines, so errors read again."""
     with source.open_text() as text:
-        reader = csv.reader(islice(text, layout.lines_before_data, None), delimiter=layout.delimiter)
+        reader = csv.reader(
+            islice(text, layout.lines_before_data, None), delimiter=layout.delimiter
+        )
         line = 0
         for row in reader:
             if not _is_blank(row):
@@ -123,7 +125,9 @@ def _with_decimal_points(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if not pc.all(pc.match_substring_regex(with_comma, number)).as_py():
         return column
     # Beside decimal commas a dot may part thousands, so such a value must not read as a number.
-    column = pc.replace_substring_regex(column, r"^(\s*[+-]?\d{1,3}\.\d{3}\s*)$", r"\1 (thousands?)")
+    column = pc.replace_substring_regex(
+        column, r"^(\s*[+-]?\d{1,3}\.\d{3}\s*)$", r"\1 (thousands?)"
+    )
     return pc.replace_substring(column, ",", ".")
 
 

@@ -12,11 +12,11 @@ from typing import Any
 import msgspec
 import pyarrow as pa
 
+from model_store.arrow_cells import texts_of
 from model_store.errors import UserError, quoted
 from model_store.json_cells import ABSENT, values_to_cells
 from model_store.records import MAX_KEYS
 from model_store.schema import fold_name
-from model_store.arrow_cells import texts_of
 from training.readers.batch import Batch
 from training.readers.source import MAX_LINE_BYTES, Source
 
