@@ -1,7 +1,6 @@
 """Log records as one JSON object a line, on standard error."""
 
 import logging
-import sys
 from typing import Any
 
 import structlog
@@ -10,10 +9,15 @@ from structlog.stdlib import ProcessorFormatter
 
 
 def configure_logging() -> None:
+    own = logging.getLogger("ctrserve")
+    own.setLevel(logging.INFO)
     stamps: list[Any] = [processors.add_log_level, processors.TimeStamper("iso")]
     render: list[Any] = [processors.format_exc_info, processors.JSONRenderer()]
-    structlog.configure([*stamps, *render], logger_factory=structlog.WriteLoggerFactory(sys.stderr))
-    handler = logging.StreamHandler()  # For uvicorn's records
+    # Through the logging module, which uvicorn uses too and which survives a full disk.
+    structlog.configure(
+        [*stamps, ProcessorFormatter.wrap_for_formatter], logger_factory=lambda *_: own
+    )
+    handler = logging.StreamHandler()
     strip = ProcessorFormatter.remove_processors_meta
     handler.setFormatter(ProcessorFormatter(processors=[strip, *render], foreign_pre_chain=stamps))
     logging.basicConfig(handlers=[handler], level=logging.WARNING)

@@ -157,10 +157,10 @@ class Rollout:
             raise
 
     def _wait(self, is_done: Callable[[Heartbeat], bool]) -> str | None:
-        """Wait for every live worker; returns the name of one that ran out of time."""
+        """Wait for every live worker; returns the names of any that ran out of time."""
         deadline = time.monotonic() + self.timeout
         while late := [worker for worker in live_workers(self.store) if not is_done(worker)]:
             if time.monotonic() > deadline:
-                return late[0].worker
+                return ", ".join(worker.worker for worker in late)
             time.sleep(_POLL_SECONDS)
         return None

@@ -114,13 +114,13 @@ def fit_adaptively(architecture: Architecture, fitter: Fitter, own_validation: b
     candidates, tried = _candidates(architecture, fitter), []
     for level, each in candidates.items():
         model = _start(architecture, each)
+        architecture = model.architecture  # With what its search has selected
         title = f"{level} regularisation" if len(candidates) > 1 else architecture.title
         tried.append((each.fit(model, title), model, each))
     history, model, fitter = min(tried, key=lambda found: found[0].best_score)
     if not fitter.settings.adapt:
         return Fitted(model, fitter.settings, model)
 
-    architecture = model.architecture  # With what its search has selected
     everything = (
         replace(fitter, train=fitter.train + Shards.of(fitter.valid)) if own_validation else fitter
     )

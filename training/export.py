@@ -13,20 +13,20 @@ from model_store.compiled import FloatMatrix
 from model_store.runtime import IDS, INPUT, OUTPUT, TABLE, WEIGHTS
 from model_store.schema import Schema
 from model_store.scorer import MAX_LOGIT
-from training.model import ClickModel
+from training.model import Network
 from training.models.folding import for_inference
 
 _RECORDS = "records"
 
 
-def export_graph(model: ClickModel) -> onnx.ModelProto:
+def export_graph(network: Network) -> onnx.ModelProto:
     """From embeddings (records, fields, width) to logits (records,)."""
-    example = torch.zeros(3, len(model.first_slots) - 1, model.table.shape[1])
+    example = torch.zeros(3, network.fields, sum(network.widths))
     file = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
         # The tracing exporter, since the torch.export one takes seconds for the same graph.
         torch.onnx.export(
-            for_inference(model.network),
+            for_inference(network),
             (example,),
             file,  # type: ignore[arg-type]
             dynamo=False,

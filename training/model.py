@@ -83,6 +83,7 @@ class Network(nn.Module):
         self.refiner: nn.Module = nn.Identity()
         if architecture.refine != "none":
             self.refiner = FRNet(shape, architecture.refine == "frnet-vec", **for_frnet)
+        self.fields = len(names)
         self.bias = nn.Parameter(torch.zeros(()))
         self.first_order, self.extra = architecture.first_order, self.backbone.extra_width
         self.widths = [size for size in (shape.width, self.extra, int(self.first_order)) if size]

@@ -21,14 +21,19 @@ if TYPE_CHECKING:
     from training.model import Architecture, ClickModel
 
 _FIRST_ALPHA = 0.6
+_SEARCH_STEPS = 2000
 
 
 class Search(Strict):
     steps: PositiveInt | None = None
-    # GRDA's threshold at the last step. An alpha survives if its gradients outgrow it.
-    threshold: Annotated[float, Field(ge=0)] = 2.0
-    rate: PositiveFloat = 1.0
+    # How far above the noise of the training rows a term's gradient must stay to survive.
+    strictness: PositiveFloat = 2.0
+    # GRDA's threshold at the last step. Its rate follows from this, unless it is given.
+    threshold: Annotated[float, Field(ge=0)] = 4.0
+    rate: PositiveFloat | None = None
     mu: PositiveFloat = 0.8
+    # Search with AutoDeepFM's MLP in place, as published. It can then hide a real interaction.
+    with_mlp: bool = False
 
 
 class Weighted(nn.Sequential):
@@ -60,10 +65,9 @@ class Model(Backbone):
         search: Search | None = None,
     ) -> None:
         super().__init__()
-        self.width, self.search = shape.width, search or Search()
-        self.selected = interactions is not None
+        self.width = shape.width
         pairs = Products(shape, 2, interactions)
-        triples = Products(shape, 3, interactions if self.selected or order == 3 else [])
+        triples = Products(shape, 3, interactions if order == 3 else interactions or [])
         self.pairs: nn.Module | None = Weighted(pairs) if len(pairs) else None
         self.triples: nn.Module | None = Weighted(triples) if len(triples) else None
         self.extra_width = shape.width if len(triples) else 0
@@ -78,25 +82,32 @@ class Model(Backbone):
 
     @classmethod
     def pretrained(cls, architecture: "Architecture", fitter: "Fitter") -> "ClickModel":
-        model = fitter.build(architecture)
-        backbone = model.network.backbone
-        assert isinstance(backbone, Model)
-        terms = [term for term in (backbone.pairs, backbone.triples) if isinstance(term, Weighted)]
-        if backbone.selected or not terms:
-            return model
-        search = backbone.search
-        steps = search.steps or min(
-            max(6 * fitter.steps_per_epoch, 1000), max(4000, fitter.steps_per_epoch)
-        )
+        search = Search.model_validate(architecture.network.get("search") or {})
+        if architecture.network.get("interactions") is not None:
+            return fitter.build(architecture)
+        rows, searching, searcher = fitter.train.size, architecture, fitter
+        if not search.with_mlp:
+            network = {"order": architecture.network.get("order", 2)}
+            searching = architecture.model_copy(update={"model": "autofm", "network": network})
+            searcher = fitter.varied(
+                learning_rate=1e-2, embedding_penalty=2 / rows, network_penalty=0
+            )
+        model = searcher.build(searching)
+        terms = [module for module in model.modules() if isinstance(module, Weighted)]
+        per_epoch, labels = fitter.steps_per_epoch, fitter.train.sample(100_000).labels
+        steps = search.steps or max(_SEARCH_STEPS, per_epoch)
+        # The threshold's growth in a step, over the rate, acts as an L1 penalty on alpha.
+        penalty = search.strictness * 2 * float(labels.std()) / rows**0.5
+        rate = search.rate or (search.threshold or 1) / (penalty * steps)
         alphas = [term.alpha for term in terms]
-        grda = GRDA.reaching(alphas, search.threshold, steps, search.rate, search.mu)
-        fitter.run(model, steps, "search", grda)
-        kept = [
-            term.names[place]
-            for term in terms
-            for place in torch.nonzero(term.alpha[0])[:, 0].tolist()
-        ]
-        fitter.say(
-            f"The search kept {len(kept)} of {sum(len(term.names) for term in terms)} interactions."
+        searcher.run(
+            model, steps, "search", GRDA.reaching(alphas, search.threshold, steps, rate, search.mu)
         )
+        found = [
+            (names, alpha)
+            for term in terms
+            for names, alpha in zip(term.names, term.alpha[0].tolist(), strict=True)
+        ]
+        kept = [names for names, alpha in found if alpha]
+        fitter.say(f"The search kept {len(kept)} of {len(found)} interactions.")
         return fitter.build(architecture.with_network(interactions=kept))

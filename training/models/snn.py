@@ -43,7 +43,8 @@ class Model(Backbone):
         self.mlp = tanh_layers(shape.width, hidden, dropout)
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        logits: Tensor = self.mlp(torch.sigmoid(embeddings.sum(1) + self.bias))
+        # Centring only moves the next layer's bias, but keeps Adam from saturating its tanh.
+        logits: Tensor = self.mlp(torch.sigmoid(embeddings.sum(1) + self.bias) - 0.5)
         return logits
 
     @classmethod

@@ -35,41 +35,46 @@ def _is_blank(row: list[str]) -> bool:
     return not "".join(row).strip()
 
 
-def _find_layout(source: Source, head: str) -> _Layout:
-    """Pick the delimiter that cuts most rows alike, and the first full row as the header."""
-    best: tuple[float, str, int, list[tuple[list[str], int]]] = (-1, ",", 1, [])
+def _cut_head(head: str) -> tuple[str, int, list[tuple[list[str], int]]]:
+    """The delimiter that cuts the most rows alike, their width, and each row with its last line."""
+    candidates = []
     for delimiter in ",\t;|":
         reader = csv.reader(io.StringIO(head, newline=""), delimiter=delimiter)
         rows = [(row, reader.line_num) for row in islice(reader, _HEAD_ROWS) if not _is_blank(row)]
-        widths = Counter(len(row) for row, _ in reversed(rows))
-        for width, count in widths.most_common(1):
-            if (score := (width > 1) * (count + 1 - 1 / width)) > best[0]:
-                best = (score, delimiter, width, rows)
-    _, delimiter, width, rows = best
-    for row, line in rows:
-        filled = [cell.strip() for cell in row if cell.strip()]
-        if len(filled) < min(width, 3) and len(filled) < max(_filled(other) for other, _ in rows):
-            if not _NUMBER.fullmatch(filled[0]) and (len(filled) == 1 or width > 4):
-                continue  # A title, perhaps padded with delimiters.
-        elif len(row) != width and len(row) * 2 < width:
-            continue
+        for width, count in Counter(len(row) for row, _ in reversed(rows)).most_common(1):
+            candidates.append(((width > 1) * count, width, delimiter, rows))
+    _, width, delimiter, rows = max(candidates, key=lambda each: each[:2], default=(0, 1, ",", []))
+    return delimiter, width, rows
+
+
+def _filled(row: list[str]) -> list[str]:
+    return [cell.strip() for cell in row if cell.strip()]
+
+
+def _looks_like_data(row: list[str]) -> bool:
+    filled = _filled(row)
+    numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in filled)
+    return bool(_NUMBER.fullmatch(filled[0])) and (2 * numbers > len(filled) or filled[0] in "01")
+
+
+def _find_layout(source: Source, head: str) -> _Layout:
+    """The header is the first row that is as wide as the data and mostly filled; titles are not."""
+    delimiter, width, rows = _cut_head(head)
+    fullest = max((len(_filled(row)) for row, _ in rows if len(row) == width), default=0)
+    for place, (row, line) in enumerate(rows):
         if delimiter == "\t" and _is_criteo(row):
             return _Layout(delimiter, _CRITEO[-len(row) :], line - 1)
-        if _NUMBER.fullmatch(filled[0]) and (
-            sum(bool(_NUMBER.fullmatch(cell)) for cell in filled) * 2 > len(filled)
-            or filled[0] in ("0", "1")
-        ):
-            raise UserError(
-                f"{source.path}, line {line}: this looks like data, not column names. "
-                "Add a header line."
-            )
-        names = [cell.strip() or f"column {at}" for at, cell in enumerate(row, 1)]
-        return _Layout(delimiter, names, line)
+        if len(row) == width and len(_filled(row)) > fullest / 2:
+            if _looks_like_data(row):
+                if not place or len(rows[place - 1][0]) < 2:
+                    raise UserError(
+                        f"{source.path}, line {line}: this looks like data, not column names. "
+                        "Add a header line."
+                    )
+                row, line = rows[place - 1]  # A header after all, though of the wrong width.
+            names = [cell.strip() or f"column {at}" for at, cell in enumerate(row, 1)]
+            return _Layout(delimiter, names, line)
     raise UserError(f"{source.path} has no header line.")
-
-
-def _filled(row: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in row)
 
 
 def _is_criteo(row: list[str]) -> bool:
