@@ -57,7 +57,7 @@ def validated(kind: type[Settings], values: dict[str, Any]) -> Settings:
 
 
 def can_train() -> bool:
-    return all(map(find_spec, ("torch", "onnx", "safetensors", "jinja2")))
+    return all(map(find_spec, ("torch", "onnx", "safetensors", "jinja2", "sklearn")))
 
 
 def require_training() -> None:

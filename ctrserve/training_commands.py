@@ -74,7 +74,7 @@ def train(
     """Train on click logs and publish a version."""
     options.require_training()
     recipe, paths = _recipe(**given), (find_files(data), _files(valid), _files(test))
-    from training.data.prepare import Inputs
+    from training.data.inputs import Inputs
     from training.pipeline import train_and_publish
 
     published = train_and_publish(Inputs(paths[0], recipe, *paths[1:]), store, device)
@@ -112,7 +112,7 @@ def compare(
     """Train several models and compare accuracy, scoring cost and size."""
     options.require_training()
     recipe, paths = _recipe(**given), find_files(data)
-    from training.data.prepare import Inputs
+    from training.data.inputs import Inputs
     from training.pipeline import compare_on_log
 
     names = [name.strip() for name in models.split(",")] if models else None

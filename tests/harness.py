@@ -185,3 +185,16 @@ class RedisCluster:
     def __exit__(self, *_):
         for node in self.nodes:
             node.kill()
+
+
+def torchrun(*arguments):
+    """A ctrserve command as two nodes on loopback."""
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nnodes", 2]
+    launch += ["--master-addr", "127.0.0.1", "--master-port", free_port()]
+    env = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+    first, second = (
+        Process([*launch, "--node-rank", rank, "-m", "ctrserve", *arguments], env)
+        for rank in (0, 1)
+    )
+    with first, second:
+        assert [node.process.wait(600) for node in (first, second)] == [0, 0]

@@ -22,7 +22,8 @@ from model_store.store import Store
 store, left = Store(Path(sys.argv[1])), [int(sys.argv[2])]
 
 def count(event, arguments):
-    writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR) and "workers" not in str(arguments[0])
+    writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+    writes = writes and "workers" not in str(arguments[0])  # Those are only looked at.
     if writes or event in ("os.rename", "os.remove", "os.rmdir"):
         left[0] -= 1
         if left[0] < 0:

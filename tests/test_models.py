@@ -245,15 +245,14 @@ class TestDCAP:
 class TestAutoFIS:
     def test_grda_without_a_threshold_is_sgd(self):
         weight = torch.tensor([0.6, -0.2], requires_grad=True)
-        optimiser, weight.grad = GRDA([weight], rate=0.5, c=0, mu=0.6), torch.tensor([1.0, 2.0])
-        optimiser.step()
+        GRDA([weight], rate=0.5, c=0, mu=0.6).step([torch.tensor([1.0, 2.0])])
         assert weight.tolist() == pytest.approx([0.1, -1.2])
 
     def test_without_gradients_alpha_falls_to_exactly_zero(self):
         weight = torch.tensor([0.6], requires_grad=True)
         optimiser = GRDA.reaching([weight], threshold=0.7, steps=50, rate=1, mu=0.8)
         for step in range(1, 51):
-            optimiser.step()
+            optimiser.step([torch.zeros(1)])
             assert weight.item() == pytest.approx(max(0.6 - 0.7 * (step / 50) ** 0.8, 0), abs=1e-6)
         assert weight.item() == 0
 

@@ -61,7 +61,7 @@ def test_no_failure_of_redis_changes_a_score(cached, cache, records, plain):
         ),
     ]
     wait_until_all_hit(cached, records, plain)
-    assert all(0 < cache.client.ttl(key) <= 86400 for key in cache.client.keys())
+    assert all(0 < cache.client.ttl(key) <= 86400 for key in cache.client.scan_iter())
     for cause, mend in faults:
         cause()
         for _ in range(3):

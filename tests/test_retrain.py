@@ -19,8 +19,9 @@ from tests.conftest import QUICK, train
 from tests.harness import CTRSERVE, Process, Server, wait_for
 from training import job as job_module
 from training.bundling import load_model
+from training.data.inputs import Inputs
 from training.data.outcomes import Outcomes
-from training.data.prepare import Inputs, prepare
+from training.data.prepare import prepare
 from training.gate import judge
 from training.starter import train_starter
 from training.synthetic import shop

@@ -75,9 +75,7 @@ def test_two_replicas_of_two_workers_go_through_a_hundred_swaps(store, records, 
                     memory[swap] = sum(
                         p.memory_info().rss for replica in replicas for p in replica.family()
                     )
-        print(
-            f"{len(versions)} replies under load; memory {memory[100] / memory[10]:.3f} of that after swap 10"
-        )
+        print(f"{len(versions)} replies; memory x{memory[100] / memory[10]:.3f} since swap 10")
         assert set(versions) == {"v1", "v2"}
         assert memory[100] < 1.1 * memory[10]
         assert (

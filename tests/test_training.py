@@ -1,5 +1,4 @@
 import json
-import sys
 from itertools import combinations
 
 import numpy as np
@@ -18,11 +17,12 @@ from model_store.recipe import Recipe
 from model_store.scorer import Scorer, encode_records, to_logits, to_probabilities
 from model_store.store import Store
 from tests.conftest import ctrserve, score, train, write_json_lines
-from tests.harness import Process, free_port
+from tests.harness import torchrun
 from training import checkpoint, metrics
 from training.data import rows as encoded_rows
+from training.data.inputs import Inputs
 from training.data.outcomes import Outcomes
-from training.data.prepare import Inputs, prepare
+from training.data.prepare import prepare
 from training.data.split import RESERVED, TRAIN, VALID, row_hashes, split_rows
 from training.data.vocabulary import read_vocabulary
 from training.progress import Progress
@@ -341,9 +341,9 @@ def test_lazy_updates_touch_only_the_batch_and_match_dense_ones_there():
     gradients, tables = torch.randn(2, 2, 4), {lazy: start.clone() for lazy in (False, True)}
     for lazy, table in tables.items():
         optimiser = TableOptimiser(table, torch.arange(2), 0.1, lazy)
-        for _ in range(3):
+        for steps in torch.arange(1.0, 4):
             optimiser.step(
-                *optimiser.gradient(ids, torch.ones(2, 2), gradients), torch.tensor(0.01)
+                *optimiser.gradient(ids, torch.ones(2, 2), gradients), steps, torch.tensor(0.01)
             )
     assert (tables[True] != start).any(1).nonzero().flatten().tolist() == [3, 7, 9]
     torch.testing.assert_close(tables[True][[3, 7, 9]], tables[False][[3, 7, 9]])
@@ -362,34 +362,22 @@ def test_a_sorted_log_in_many_pools_trains_as_well(tmp_path, monkeypatch):
     )
 
 
-def torchrun(log, store, config, *arguments):
-    """Two nodes on loopback."""
-    port = free_port()
-    launch = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nnodes",
-        2,
-        "--master-addr",
-        "127.0.0.1",
-        "--master-port",
-        port,
-    ]
-    command = ["-m", "ctrserve", "train", log, "--store", store, "--config", config, *arguments]
-    env = {"GLOO_SOCKET_IFNAME": "lo"}
-    with (
-        Process([*launch, "--node-rank", 0, *command], env) as first,
-        Process([*launch, "--node-rank", 1, *command], env) as second,
-    ):
-        assert [node.process.wait(200) for node in (first, second)] == [0, 0]
-
-
 def test_two_nodes_publish_one_version_as_good_as_one_process(tmp_path):
     world = World({"a": 6, "b": 5, "c": 20}, ("price",), (("a", "b"),))
     log, test = (world.write_csv(tmp_path / f"{seed}.csv", 40_000, seed) for seed in (0, 1))
-    alone = train(log, tmp_path / "alone", "--test", test, fit={"batch_size": 512, "epochs": 12}, model="edcn")
-    torchrun(log, tmp_path / "shared", tmp_path / "config.toml", "--test", test)
+    alone = train(
+        log, tmp_path / "alone", "--test", test, fit={"batch_size": 512, "epochs": 12}, model="edcn"
+    )
+    torchrun(
+        "train",
+        log,
+        "--store",
+        tmp_path / "shared",
+        "--config",
+        tmp_path / "config.toml",
+        "--test",
+        test,
+    )
     (bundle,) = Store(tmp_path / "shared").bundles()
     assert bundle.manifest.metrics["test"]["auc"] == pytest.approx(
         alone["metrics"]["test"]["auc"], abs=0.003

@@ -4,17 +4,22 @@ import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
+from model_store.compiled import Doubles
 from model_store.recipe import FitSettings, Recipe
-from training.data.rows import Shards
-from training.distillation import MAX_TEACHERS, distil, fit_teachers, student_passes
-from training.fitting import Fitter
+from training.data.rows import Rows, Shards, join_rows
+from training.distillation import Ensemble, Family, distil
+from training.fitting import Fitter, History
 from training.model import Architecture, ClickModel, backbone_of, check_architecture
+from training.trees import Trees
 
 # Work is counted in rows visited times the network's input width, never in seconds, so that a
 # seed gives the same model on a busy machine. A core does about 7 million a second.
-_WORK_FOR_ENSEMBLES = 3.2e8
-_LARGEST_SEARCHED_EPOCH = 6e7
+_WORK_FOR_TEACHERS = 1e8
+_MAX_ROUNDS = 4
+_LARGEST_SEARCHED_EPOCH = 4e7
+_SEARCHED = ("learning_rate", "embedding_penalty", "network_penalty", "forgetting")
 _LARGEST_REFITTED_ROWS = 500_000
 
 
@@ -24,6 +29,8 @@ class Fitted:
     settings: FitSettings
     # The model itself or, if that has learned from the validation rows, its twin that has not.
     validated: ClickModel
+    # What a distilled model's teachers, before they saw the validation rows, made of them.
+    teachers_logits: Doubles | None = None
 
 
 def architecture_for(recipe: Recipe, fields: int) -> Architecture:
@@ -48,25 +55,27 @@ def _inputs(architecture: Architecture, fitter: Fitter) -> int:
     return len(fitter.layout.schema.fields) * min(architecture.width, 32)
 
 
+def _is_small(architecture: Architecture, fitter: Fitter) -> bool:
+    return fitter.train.size * _inputs(architecture, fitter) <= _LARGEST_SEARCHED_EPOCH
+
+
 def _candidates(architecture: Architecture, fitter: Fitter) -> dict[str, Fitter]:
     """Fitters with every unset setting filled in, the likeliest first."""
     rows = fitter.train.size
-    searched = rows * _inputs(architecture, fitter) <= _LARGEST_SEARCHED_EPOCH
-    # (learning rate, embedding penalty, network penalty, forgetting)
+    searched = _is_small(architecture, fitter)
     if not backbone_of(architecture.model).normalised:
         levels = {"strong": (1e-2, 20 / rows, 1e-5, 5.0), "light": (1e-2, 2 / rows, 1e-5, 1.0)}
     elif searched:
         levels = {"strong": (3e-3, 1e-3, 3e-3, 20.0), "light": (3e-3, 5e-3, 3e-5, 3.0)}
     else:
         levels = {"scaled": (3e-3, min(300 / rows, 3e-3), min(200 / rows, 1e-3), 10.0)}
-    names = ("learning_rate", "embedding_penalty", "network_penalty", "forgetting")
     given = fitter.settings.model_dump(exclude_none=True)
     order = list(levels)[:: 1 if rows < 100_000 else -1]
     filled = {
-        level: fitter.varied(**dict(zip(names, levels[level], strict=True)) | given)
+        level: fitter.varied(**dict(zip(_SEARCHED, levels[level], strict=True)) | given)
         for level in order
     }
-    if not (searched and fitter.settings.adapt) or given.keys() >= set(names):
+    if not (searched and fitter.settings.adapt) or given.keys() >= set(_SEARCHED):
         return {order[0]: filled[order[0]]}
     return filled
 
@@ -109,35 +118,69 @@ def fit_then_refit(
     )
 
 
+class _Found(NamedTuple):
+    model: ClickModel
+    fitter: Fitter
+    history: History
+    level: str
+
+
+def _search(architecture: Architecture, fitter: Fitter, only: str | None = None) -> _Found:
+    """The best of the candidate settings."""
+    candidates, tried = _candidates(architecture, fitter), []
+    for level in [only] if only in candidates else candidates:
+        model = _start(architecture, candidates[level])
+        architecture = model.architecture  # With what its own search has selected
+        title = architecture.title + f", {level} penalties" * (len(candidates) > 1)
+        tried.append(_Found(model, candidates[level], candidates[level].fit(model, title), level))
+    return min(tried, key=lambda found: found.history.best_score)
+
+
+def _family(found: _Found) -> Family:
+    def fit(train: Shards, valid: Rows) -> ClickModel:
+        fitter = replace(found.fitter, train=train, valid=valid, histories=[])
+        model = _start(found.model.architecture, fitter)
+        fitter.fit(model, f"teacher {model.architecture.title}")
+        return model
+
+    return Family(fit, [found.model])
+
+
+def _taught(architecture: Architecture, fitter: Fitter, own_validation: bool) -> Fitted:
+    fields = len(fitter.layout.schema.fields)
+    plain = fitter.varied(**dict.fromkeys(_SEARCHED))
+    wide = Recipe(model="ipnn", width=min(max(320 // fields, 4), 32), network={"dropout": 0.2})
+    products, linear = (
+        _search(architecture_for(each, fields), plain) for each in (wide, Recipe(model="lr"))
+    )
+    # The quicker network has shown how much regularisation this log needs.
+    served = _search(architecture, fitter, only=products.level)
+
+    def fit_trees(train: Shards, valid: Rows) -> Trees:
+        return Trees(replace(fitter, train=train, valid=valid))
+
+    work = served.history.step * served.fitter.batch_size * _inputs(architecture, fitter)
+    rounds = min(int(_WORK_FOR_TEACHERS / work), _MAX_ROUNDS)
+    networks = [products, linear, served] if rounds else [products, linear]
+    ensemble = Ensemble([*map(_family, networks), Family(fit_trees, [Trees(fitter)])], fitter.valid)
+    rows = join_rows([*fitter.train, *[fitter.valid] * own_validation])
+    ensemble.add_rounds(rows, max(rounds, 1), fitter.seed)
+    student = copy.deepcopy(served.model)
+    distil(ensemble, student, rows, served.fitter)
+    if own_validation:
+        return Fitted(student, served.fitter.settings, served.model, ensemble.validation_logits())
+    return Fitted(student, served.fitter.settings, student)
+
+
 def fit_adaptively(architecture: Architecture, fitter: Fitter, own_validation: bool) -> Fitted:
     """With `own_validation`, the validation rows came out of the log and are learned from last."""
-    candidates, tried = _candidates(architecture, fitter), []
-    for level, each in candidates.items():
-        model = _start(architecture, each)
-        architecture = model.architecture  # With what its search has selected
-        title = f"{level} regularisation" if len(candidates) > 1 else architecture.title
-        tried.append((each.fit(model, title), model, each))
-    history, model, fitter = min(tried, key=lambda found: found[0].best_score)
-    if not fitter.settings.adapt:
-        return Fitted(model, fitter.settings, model)
-
-    everything = (
-        replace(fitter, train=fitter.train + Shards.of(fitter.valid)) if own_validation else fitter
-    )
-    inputs = _inputs(architecture, fitter)
-    spent = sum(found.step * each.batch_size for found, _, each in tried) + student_passes(
-        everything.train.size
-    )
-    teachers = int((_WORK_FOR_ENSEMBLES / inputs - spent) / (history.step * fitter.batch_size))
-    if teachers >= 2 and backbone_of(architecture.model).normalised:
-        start = partial(_start, architecture)
-        ensemble = [model, *fit_teachers(start, everything, min(teachers, MAX_TEACHERS))]
-        student = distil(ensemble, start, everything)
-        return Fitted(student, fitter.settings, model if own_validation else student)
-    if own_validation:
-        return Fitted(
-            _refit(partial(_start, architecture), model, history.best_epoch, fitter),
-            fitter.settings,
-            model,
+    adapt = fitter.settings.adapt
+    if adapt and _is_small(architecture, fitter) and backbone_of(architecture.model).normalised:
+        return _taught(architecture, fitter, own_validation)
+    best = _search(architecture, fitter)
+    model = best.model
+    if adapt and own_validation:
+        model = _refit(
+            partial(_start, model.architecture), model, best.history.best_epoch, best.fitter
         )
-    return Fitted(model, fitter.settings, model)
+    return Fitted(model, best.fitter.settings, best.model)

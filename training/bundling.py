@@ -54,7 +54,7 @@ def graph_logits(graph: onnx.ModelProto, model: ClickModel, rows: Rows, step: in
 def _check_graph(graph: onnx.ModelProto, model: ClickModel, rows: Rows) -> None:
     for size in _CHECKED_BATCH_SIZES:
         some = rows.take(np.arange(max(size, 14)) % rows.size)
-        expected = model.logits(some)
+        expected = model.logits(some, as_trained=True)
         gaps = np.abs(graph_logits(graph, model, some, size) - expected) / np.maximum(
             np.abs(expected) / 10, 1
         )
@@ -135,7 +135,7 @@ def write_bundle(
         files.FITTED: fitted,
         files.DRIFT_BUCKETS: buckets,
         files.DRIFT_COUNTS: drift.count_buckets(
-            data.train.sample(100_000).ids, drift.telling_slots(schema), buckets
+            data.train.sample().ids, drift.telling_slots(schema), buckets
         ),
     }
     for name, array in arrays.items():

@@ -1,21 +1,18 @@
 """Platt scaling on held-out rows, held near what the training rows say when those are few."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from model_store.bundle import Calibration
 from model_store.compiled import Doubles
 from model_store.scorer import sigmoid, to_probabilities
 from training.data.outcomes import Outcomes
-from training.data.rows import Rows
 
 # Prior standard deviations. A thousand held-out rows alone would put the level off by a tenth.
 _SCALE_SPREAD = 0.2
 _LEVEL_SPREAD = 0.03
 _SMALLEST_SCALE = 0.01
 
-Logits = Callable[[Rows], Doubles]
+Scored = tuple[Doubles, Outcomes]  # Logits, and what happened
 
 
 def _newton(logits: Doubles, outcomes: Outcomes, prior: Doubles, precision: Doubles) -> Doubles:
@@ -45,19 +42,14 @@ def _shift(logits: Doubles, outcomes: Outcomes, scale: float) -> float:
     return float(_newton(logits, outcomes, np.array([scale, 0.0]), np.array([1e12, 1e-3]))[1])
 
 
-def calibrate(
-    model: Logits, validated: Logits, train: Rows, valid: Rows, negative_rate: float
-) -> Calibration:
-    """The scale is fitted for the model that has not learned from `valid`, then the shift for the
-    final one. Last, the down-sampling of negatives is undone."""
-    held = validated(valid)
-    centre, chance = _centre(held, valid.outcomes)
-    scale = _newton(
-        held - centre, valid.outcomes, np.array([1.0, centre]), np.array([_SCALE_SPREAD**-2, 1e-3])
-    )[0]
-    scale = max(scale, _SMALLEST_SCALE)
-    expected = _shift(model(train), train.outcomes, scale)
-    gap = _shift(held if model == validated else model(valid), valid.outcomes, scale) - expected
+def calibrate(held: Scored, valid: Scored, train: Scored, negative_rate: float) -> Calibration:
+    """`held` is the validation rows scored by a model that has not learned from them, and sets the
+    scale. `valid` and `train` are scored by the final model, and set the shift."""
+    centre, chance = _centre(*held)
+    prior, precision = np.array([1.0, centre]), np.array([_SCALE_SPREAD**-2, 1e-3])
+    scale = max(_newton(held[0] - centre, held[1], prior, precision)[0], _SMALLEST_SCALE)
+    expected = _shift(*train, scale)
+    gap = _shift(*valid, scale) - expected
     # Validation rows that disagree beyond chance are believed.
     spread = max(_LEVEL_SPREAD**2, gap**2 - 3 * chance)
     shift = expected + gap * spread / (spread + chance)

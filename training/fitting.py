@@ -91,7 +91,7 @@ class Fitter:
 
     def build(self, architecture: Architecture) -> ClickModel:
         self._new_seed()
-        layout, sample = self.layout, self.train.sample(100_000).outcomes
+        layout, sample = self.layout, self.train.sample().outcomes
         model = ClickModel(
             architecture, layout.schema, len(layout.counts), self.settings.embedding_std
         )
@@ -104,7 +104,7 @@ class Fitter:
         size, random = self.batch_size, np.random.default_rng(seed)
         share = max(size // distributed.processes(), 2)
         first = min(distributed.rank() * share, size - share)
-        mean_weight = float(self.train.sample(100_000).row_weights.mean()) or 1.0
+        mean_weight = float(self.train.sample().row_weights.mean()) or 1.0
         while True:
             for pool in self.train.pools(random):
                 # A pool's last batch is filled up with its first rows.
@@ -116,12 +116,18 @@ class Fitter:
                     yield [tensor.index_select(0, chosen) for tensor in tensors]
                 del pool, arrays, tensors
 
+    def with_values_hidden(self, rows: Rows) -> Rows:
+        self._new_seed()
+        hide = Forgetting(self.layout, self.train.sample(), strength=1.0)
+        ids, weights = hide(torch.as_tensor(rows.ids), torch.as_tensor(rows.weights))
+        return rows._replace(ids=ids.numpy(), weights=weights.numpy())
+
     def _stepper(self, model: ClickModel, seed: int, grda: GRDA | None = None) -> Stepper:
         settings, forgetting = self.settings, None
         distributed.copy_first(model.state_dict().values())
         torch.manual_seed(seed + distributed.rank())
         if settings.forgetting:
-            forgetting = Forgetting(self.layout, self.train.sample(100_000), settings.forgetting)
+            forgetting = Forgetting(self.layout, self.train.sample(), settings.forgetting)
             forgetting.to(self.device)
         return Stepper(model, settings, forgetting, grda)
 
@@ -141,7 +147,7 @@ class Fitter:
                 if self._is_out_of_time():
                     break
 
-    def _validate(self, model: ClickModel, history: History) -> float:
+    def _validate(self, model: ClickModel, history: History, started: float) -> float:
         """The monitored figure, of which less is better."""
         logits, outcomes = model.logits(self.valid), self.valid.outcomes
         if not np.isfinite(logits).all():
@@ -150,7 +156,8 @@ class Fitter:
             return math.inf
         epoch, loss = history.step / self.steps_per_epoch, log_loss(sigmoid(logits), outcomes)
         ranking = auc(logits, outcomes) or 0.5
-        history.curve.append({"epoch": epoch, "logloss": loss, "auc": ranking})
+        seconds = time.monotonic() - started
+        history.curve.append({"epoch": epoch, "seconds": seconds, "logloss": loss, "auc": ranking})
         self.progress.show(f"epoch {epoch:.2f}, validation log loss {loss:.4f}, AUC {ranking:.4f}")
         return distributed.everyone(-ranking if self.settings.monitor == "auc" else loss)[0]
 
@@ -165,6 +172,7 @@ class Fitter:
     def fit(self, model: ClickModel, title: str, epochs: float | None = None) -> History:
         """Leave the best weights in `model`. With `epochs`, run exactly so long, unvalidated."""
         settings, per_epoch, seed = self.settings, self.steps_per_epoch, self._new_seed()
+        started = time.monotonic()
         stepper = self._stepper(model, seed)
         average = Average(model, settings.averaging * per_epoch, with_table=not stepper.table.lazy)
         best = copy.deepcopy(model)
@@ -194,7 +202,7 @@ class Fitter:
                 history.done = late or history.step >= last_step
                 if not epochs or history.done:
                     judged = average.measured(norm_rows)
-                    score = 0.0 if epochs else self._validate(judged, history)
+                    score = 0.0 if epochs else self._validate(judged, history, started)
                     if history.record(score, history.step / per_epoch, settings):
                         best.load_state_dict(judged.state_dict())
                     else:

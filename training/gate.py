@@ -51,7 +51,7 @@ def judge(new: Doubles, active: Doubles, outcomes: Outcomes, settings: GateSetti
 
 
 def run_gate(data: Prepared, new: Scorer, active: Scorer) -> Verdict:
-    recipe, chosen = new.bundle.manifest.recipe, data.log.pick(_MAX_ROWS, data.fair)
+    recipe, chosen = new.bundle.manifest.recipe, data.log.pick(_MAX_ROWS, data.division.split.fair)
 
     def score(batch: Batch, span: slice) -> tuple[Doubles, Doubles, Outcomes]:
         rows = np.flatnonzero(chosen[span])

@@ -10,7 +10,7 @@ from training.metrics import log_loss
 from training.model import ClickModel
 from training.models.folding import for_inference
 
-_SCORED_RECORDS = 60_000
+_SCORED_RECORDS = 50_000
 
 
 @torch.no_grad()

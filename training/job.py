@@ -16,7 +16,7 @@ from model_store.rollout import Rollout
 from model_store.schema import fold_name
 from model_store.scorer import Scorer
 from model_store.store import Store
-from training.data.prepare import Inputs
+from training.data.inputs import Inputs
 from training.gate import run_gate
 from training.machine import set_up_torch
 from training.pipeline import Trained, build_bundle

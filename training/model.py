@@ -15,6 +15,7 @@ from model_store.recipe import ModelName, Refine
 from model_store.schema import Schema, Strict
 from training.data.rows import Rows
 from training.models.base import Backbone, Shape
+from training.models.folding import for_inference
 from training.models.frnet import FRNet
 
 _INFERENCE_ROWS = 1024
@@ -154,10 +155,13 @@ class ClickModel(nn.Module):
         self.eval()
 
     @torch.no_grad()
-    def logits(self, rows: Rows) -> Doubles:
-        self.eval()
+    def logits(self, rows: Rows, *, as_trained: bool = False) -> Doubles:
+        """Many rows go through the folded network, unless they are to check that very folding."""
+        network: nn.Module = self.network.eval()
+        if not as_trained and rows.size > 8 * _INFERENCE_ROWS:
+            network = for_inference(network).to(self.table.device)
         pieces = [
-            self.network(self.embed_rows(rows.take(slice(first, first + _INFERENCE_ROWS))))
+            network(self.embed_rows(rows.take(slice(first, first + _INFERENCE_ROWS))))
             for first in range(0, rows.size, _INFERENCE_ROWS)
         ]
         return torch.cat(pieces).double().cpu().numpy()

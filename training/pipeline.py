@@ -23,7 +23,9 @@ from training.adaptation import Fitted, architecture_for, fit_adaptively
 from training.bundling import write_bundle
 from training.calibration import calibrate
 from training.comparison import compare_models, with_model
-from training.data.prepare import Inputs, Prepared, prepare
+from training.data.inputs import Inputs
+from training.data.prepare import Prepared, prepare
+from training.data.split import VALID
 from training.fitting import Fitter
 from training.forgetting import RowLayout
 from training.importance import permutation_importance
@@ -65,24 +67,33 @@ def _with_interactions(recipe: Recipe, store: Store) -> Recipe:
 def _manifest(
     data: Prepared, recipe: Recipe, fitted: Fitted, fitter: Fitter, **identity: Any
 ) -> Manifest:
-    model, sample = fitted.model, data.train.sample(30_000)
-    calibration = calibrate(
-        model.logits, fitted.validated.logits, sample, data.valid, recipe.negative_rate
-    )
+    model, sample = fitted.model, data.train.sample(20_000)
+    final = {name: (model.logits(rows), outcomes) for name, (rows, outcomes) in data.held.items()}
+    on_train, rate = (model.logits(sample), sample.outcomes), recipe.negative_rate
+    held = reported = final["valid"]
+    if fitted.validated is not model:
+        held = reported = fitted.validated.logits(data.valid), held[1]
+    if fitted.teachers_logits is not None:
+        held = fitted.teachers_logits, held[1]
+    calibration = calibrate(held, final["valid"], on_train, rate)
+    scores = {name: to_probabilities(logits, calibration) for name, (logits, _) in final.items()}
+    if (
+        fitted.validated is not model
+    ):  # Validation figures must be of a model that has not seen the rows.
+        twin_on_train = fitted.validated.logits(sample), sample.outcomes
+        scores["valid"] = to_probabilities(
+            reported[0], calibrate(reported, reported, twin_on_train, rate)
+        )
     metrics, curves = {}, {}
-    for name, (rows, outcomes) in data.held.items():
+    for name, (_, outcomes) in final.items():
         if outcomes.weights.any():
-            logits = (fitted.validated if name == "valid" else model).logits(rows)
-            scores = (
-                to_probabilities(logits, calibration),
-                outcomes.before_sampling(recipe.negative_rate),
-            )
-            metrics[name], curves[name] = summarise(*scores), reliability(*scores)
+            scored = scores[name], outcomes.before_sampling(rate)
+            metrics[name], curves[name] = summarise(*scored), reliability(*scored)
     return Manifest(
         created=datetime.now(UTC),
         model=model.architecture.title,
         recipe=recipe,
-        lineage=data.lineage,
+        lineage=data.division.lineage,
         fingerprint=data.fingerprint,
         calibration=calibration,
         metrics=metrics,
@@ -119,14 +130,17 @@ def build_bundle(
         recipe = with_model(recipe, pick)
     architecture = architecture_for(recipe, len(data.schema.fields))
     progress.say(f"Training {architecture.title} on {device.type}.")
-    fitted = inputs.rival and data.lineage.parent and fit_from(inputs.rival, data, recipe, fitter)
-    if not fitted:
-        data.lineage.parent = None
-        fitted = fit_adaptively(architecture, fitter, data.own_validation)
-    seen = np.union1d(
-        data.fitted_before,
-        data.valid_hashes if fitted.model is not fitted.validated else data.valid_hashes[:0],
+    fitted = (
+        inputs.rival
+        and data.division.lineage.parent
+        and fit_from(inputs.rival, data, recipe, fitter)
     )
+    if not fitted:
+        data.division.lineage.parent = None
+        fitted = fit_adaptively(architecture, fitter, data.own_validation)
+    seen = data.division.fitted_before
+    if fitted.model is not fitted.validated:
+        seen = np.union1d(seen, data.division.hashes[data.division.rows(VALID)])
     shutil.rmtree(workspace / "bundle", ignore_errors=True)
     manifest = _manifest(data, recipe, fitted, fitter, **identity)
     return Trained(

@@ -2,7 +2,7 @@
 
 from model_store.recipe import Recipe
 from model_store.store import Store
-from training.data.prepare import Inputs
+from training.data.inputs import Inputs
 from training.pipeline import train_and_publish
 from training.synthetic import shop
 

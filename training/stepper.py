@@ -2,13 +2,13 @@
 
 import copy
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from model_store.recipe import FitSettings
 from training import distributed
+from training.adam import adam_step
 from training.data.rows import Rows
 from training.machine import has_fast_bfloat16
 from training.model import ClickModel
@@ -33,19 +33,20 @@ class Stepper:
         self.bfloat16 = (
             has_fast_bfloat16(device) if settings.bfloat16 is None else settings.bfloat16
         )
-        lazy = len(model.table) > LAZY_ROWS if settings.lazy is None else settings.lazy
+        # A GPU updates a far larger table in full for less than finding the batch's rows costs.
+        lazy = len(model.table) > LAZY_ROWS[device.type] if settings.lazy is None else settings.lazy
         self.table = TableOptimiser(
             model.table, model.slot_fields, settings.embedding_penalty or 0, lazy
         )
-        self.rate = torch.tensor(settings.learning_rate, device=device)
+        self.penalty = settings.network_penalty or 0
+        self.rate, self.steps = torch.tensor([settings.learning_rate, 0], device=device)
         others = set(grda.weights if grda else ())
-        self.weights = [weight for weight in model.parameters() if weight not in others]
-        penalty, on_gpu = settings.network_penalty or 0, device.type == "cuda"
-        self.adam = torch.optim.Adam(
-            self.weights, self.rate, weight_decay=penalty, fused=True, capturable=on_gpu
-        )
+        self.weights: list[Tensor] = [
+            weight for weight in model.parameters() if weight not in others
+        ]
+        self.means, self.squares = (list(map(torch.zeros_like, self.weights)) for _ in range(2))
         # A captured graph needs fixed shapes, and no values that Python changes between steps.
-        capturable = on_gpu and not (lazy or grda) and distributed.processes() == 1
+        capturable = device.type == "cuda" and not (lazy or grda) and distributed.processes() == 1
         self._run = CapturedStep(self._step) if capturable else self._step
 
     def __call__(self, *batch: Tensor) -> None:
@@ -57,34 +58,52 @@ class Stepper:
         vectors = self.model.embed(ids, weights).requires_grad_()
         with torch.autocast(ids.device.type, torch.bfloat16, self.bfloat16, cache_enabled=False):
             logits = self.model.network(vectors)
-        self.adam.zero_grad()
-        nn.functional.binary_cross_entropy_with_logits(logits, labels, row_weights).backward()
-        assert vectors.grad is not None
-        every = [*self.weights, *(self.grda.weights if self.grda else ())]
-        gradients = [weight.grad for weight in every if weight.grad is not None]
+        loss = nn.functional.binary_cross_entropy_with_logits(logits, labels, row_weights)
+        alphas = self.grda.weights if self.grda else []
+        found = torch.autograd.grad(loss, [vectors, *self.weights, *alphas], materialize_grads=True)
+        # Copies, since two gradients may share their memory and the next steps work in place.
+        by_vector, gradients = (
+            found[0],
+            [g.clone(memory_format=torch.contiguous_format) for g in found[1:]],
+        )
         distributed.average(gradients)
         # Processes exchange their batches' gradients, which are far smaller than the table's.
-        batch = map(
-            distributed.concatenated, (ids, weights / distributed.processes(), vectors.grad)
-        )
-        rows, table_gradient = self.table.gradient(*batch)
-        gradients.append(table_gradient)
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients)))
+        batch = ids, weights / distributed.processes(), by_vector
+        rows, of_table = self.table.gradient(*map(distributed.concatenated, batch))
+        norm = torch.stack(torch._foreach_norm([*gradients, of_table])).norm()
         if norm.is_cuda or norm > _MAX_GRADIENT_NORM:
-            torch._foreach_mul_(gradients, (_MAX_GRADIENT_NORM / norm).clamp(max=1))
-        self.adam.step()
-        self.table.step(rows, table_gradient, self.rate)
+            torch._foreach_mul_([*gradients, of_table], (_MAX_GRADIENT_NORM / norm).clamp(max=1))
+        self.steps += 1
+        count = len(self.weights)
+        with torch.no_grad():
+            adam_step(
+                self.weights,
+                gradients[:count],
+                self.means,
+                self.squares,
+                self.steps,
+                self.rate,
+                self.penalty,
+            )
+        self.table.step(rows, of_table, self.steps, self.rate)
         if self.grda:
-            self.grda.step()
+            self.grda.step(gradients[count:])
 
-    def state_dict(self) -> dict[str, Any]:
-        return {"adam": self.adam.state_dict(), "table": self.table.state, "rate": self.rate}
+    def state_dict(self) -> list[Tensor]:
+        table = self.table
+        return [
+            self.rate,
+            self.steps,
+            *self.means,
+            *self.squares,
+            table.means,
+            table.squares,
+            table.last_steps,
+        ]
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        self.adam.load_state_dict(state["adam"])
-        self.adam.param_groups[0]["lr"] = self.rate.copy_(state["rate"])
-        for name, tensor in self.table.state.items():
-            tensor.copy_(state["table"][name])
+    def load_state_dict(self, saved: list[Tensor]) -> None:
+        for tensor, value in zip(self.state_dict(), saved, strict=True):
+            tensor.copy_(value)
 
 
 class CapturedStep:

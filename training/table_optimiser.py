@@ -3,12 +3,12 @@
 import numpy as np
 import torch
 from torch import Tensor
-from torch.optim.adam import adam
 
 from model_store.compiled import FloatMatrix, IdMatrix, Int, Ints, kernel
+from training.adam import adam_step
 
 # Above this many rows, a step touches only the rows in its batch.
-LAZY_ROWS = 200_000
+LAZY_ROWS = {"cpu": 200_000, "cuda": 20_000_000}
 
 
 @kernel
@@ -41,18 +41,32 @@ def sum_by_row(
     )
 
 
+@kernel
+def _distinct(ids: IdMatrix) -> tuple[Ints, IdMatrix]:
+    """The distinct ids, and each id's place among them, without a sort."""
+    size = 2
+    while size < 2 * ids.size:
+        size *= 2
+    entries = np.full(size, -1, np.int32)
+    distinct, places, count = np.empty(ids.size, np.int64), np.empty(ids.shape, np.int32), 0
+    for record in range(ids.shape[0]):
+        for slot in range(ids.shape[1]):
+            row = ids[record, slot]
+            entry = row * 2654435761 & (size - 1)
+            while entries[entry] >= 0 and distinct[entries[entry]] != row:
+                entry = (entry + 1) & (size - 1)
+            if entries[entry] < 0:
+                entries[entry], distinct[count] = count, row
+                count += 1
+            places[record, slot] = entries[entry]
+    return distinct[:count], places
+
+
 class TableOptimiser:
     def __init__(self, table: Tensor, slot_fields: Tensor, penalty: float, lazy: bool) -> None:
         self.table, self.slot_fields, self.penalty, self.lazy = table, slot_fields, penalty, lazy
-        self.state = {
-            "means": torch.zeros_like(table),
-            "squares": torch.zeros_like(table),
-            "steps": table.new_zeros(()),
-            "last_step": table.new_zeros(len(table) if lazy else 0),
-        }
-        self._places = torch.empty(
-            len(table) if lazy else 0, dtype=torch.int32, device=table.device
-        )
+        self.means, self.squares = torch.zeros_like(table), torch.zeros_like(table)
+        self.last_steps = table.new_zeros(len(table) if lazy else 0)
 
     def gradient(
         self, ids: Tensor, weights: Tensor, gradients: Tensor
@@ -60,43 +74,25 @@ class TableOptimiser:
         """The rows to update (None for all), and their gradient."""
         if not self.lazy:
             return None, sum_by_row(ids, weights, self.slot_fields, gradients, len(self.table))
-        flat = ids.flatten()
-        rows = (
-            torch.from_numpy(np.unique(flat.numpy(), sorted=True)) if ids.is_cpu else flat.unique()
+        found = (
+            _distinct(ids.contiguous().numpy())
+            if ids.is_cpu
+            else ids.long().unique(return_inverse=True)
         )
-        rows = rows.long()
-        self._places[rows] = torch.arange(len(rows), dtype=torch.int32, device=ids.device)
-        places = self._places.index_select(0, flat).view_as(ids)
+        rows, places = map(torch.as_tensor, found)
         return rows, sum_by_row(places, weights, self.slot_fields, gradients, len(rows))
 
-    def step(self, rows: Tensor | None, gradient: Tensor, rate: Tensor) -> None:
-        state = self.state
-        whole = [self.table, state["means"], state["squares"]]
-        weights, means, squares = (
-            whole if rows is None else (t.index_select(0, rows) for t in whole)
-        )
-        if rows is not None:
-            # A row pays the penalty of every step since it was last touched.
-            waited = state["steps"] + 1 - state["last_step"][rows]
-            gradient.addcmul_(weights, waited[:, None], value=self.penalty)
-            state["last_step"][rows] = state["steps"] + 1
-        adam(
-            [weights],
-            [gradient],
-            [means],
-            [squares],
-            [],
-            [state["steps"]],
-            fused=True,
-            capturable=weights.is_cuda,
-            amsgrad=False,
-            beta1=0.9,
-            beta2=0.999,
-            lr=rate,
-            weight_decay=self.penalty if rows is None else 0.0,
-            eps=1e-8,
-            maximize=False,
-        )
-        if rows is not None:
-            for tensor, part in zip(whole, (weights, means, squares), strict=True):
-                tensor.index_copy_(0, rows, part)
+    def step(self, rows: Tensor | None, gradient: Tensor, steps: Tensor, rate: Tensor) -> None:
+        whole = self.table, self.means, self.squares
+        if rows is None:
+            adam_step(
+                [self.table], [gradient], [self.means], [self.squares], steps, rate, self.penalty
+            )
+            return
+        weights, means, squares = (tensor.index_select(0, rows) for tensor in whole)
+        # A row pays the penalty of every step since it was last touched.
+        gradient.addcmul_(weights, (steps - self.last_steps[rows])[:, None], value=self.penalty)
+        self.last_steps[rows] = steps
+        adam_step([weights], [gradient], [means], [squares], steps, rate, 0.0)
+        for tensor, part in zip(whole, (weights, means, squares), strict=True):
+            tensor.index_copy_(0, rows, part)

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -11,17 +12,22 @@ import pyarrow as pa
 from model_store import bundle as files
 from model_store.bundle import Bundle, Lineage
 from model_store.encoder import Encoder
-from model_store.errors import UserError
 from model_store.recipe import Recipe
 from model_store.schema import Schema, fold_name
 from training.data import scales
+from training.data.division import Division, divide, require_both_classes
 from training.data.encoding import encode_batch
+from training.data.inputs import Inputs
 from training.data.leaks import refuse_leaks
 from training.data.log import Log
 from training.data.outcomes import Outcomes, join_outcomes, read_event_times, read_outcomes
 from training.data.roles import decide_roles, format_roles
-from training.data.rows import Rows, Shards, join_rows, save_rows
-from training.data.split import RESERVED, TRAIN, VALID, content_hashes, row_hashes, split_rows
+from training.data.rows import Rows, Shards, join_rows
+from training.data.split import (
+    RESERVED,
+    TRAIN,
+    VALID,
+)
 from training.data.vocabulary import build_vocabulary, count_values, index_of, read_vocabulary
 from training.readers import read_batches
 from training.readers.batch import Batch
@@ -31,36 +37,23 @@ _LEAK_SAMPLE_ROWS = 40_000
 
 
 @dataclass
-class Inputs:
-    """What a training run starts from."""
-
-    train: list[Path]
-    recipe: Recipe
-    valid: list[Path] | None = None
-    test: list[Path] | None = None
-    # The version that a gate will compare with.
-    rival: Bundle | None = None
-    keep_schema: bool = False
-    warm_start: bool = False
-
-
-@dataclass
 class Prepared:
+    log: Log
+    division: Division
     encoder: Encoder
     vocabulary: pa.Table
     train: Shards
-    # "valid", and "test" and "reserved" where there are such rows.
+    # "valid", and "reserved" and "test" where there are such rows.
     held: dict[str, tuple[Rows, Outcomes]]
-    # The reserved rows that a gate may use, and the raw log to score the rival on.
-    log: Log
-    fair: np.ndarray
-    lineage: Lineage
-    fingerprint: str
-    # Whether the validation rows came out of the log, and so may be trained on in the end.
-    own_validation: bool
-    valid_hashes: np.ndarray
-    # Hashes of validation rows that the parent's lineage was fitted on in the end.
-    fitted_before: np.ndarray
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(np.sort(self.division.hashes).data).hexdigest()
+
+    @property
+    def own_validation(self) -> bool:
+        """Whether the validation rows came out of the log, and so may be trained on in the end."""
+        return bool(self.division.rows(VALID).any())
 
     @property
     def schema(self) -> Schema:
@@ -76,15 +69,6 @@ def _rows(encoder: Encoder, batch: Batch, outcomes: Outcomes) -> Rows:
     return Rows(
         ids, weights, outcomes.labels.astype(np.float32), outcomes.weights.astype(np.float32)
     )
-
-
-def _require_both_classes(outcomes: Outcomes, where: str, schema: Schema, first: str = "") -> None:
-    for share, kind in ((outcomes.labels, "clicks"), (1 - outcomes.labels, "rows without a click")):
-        if not share @ outcomes.weights:
-            raise UserError(
-                f"There are no {kind} in {where} ({len(share)} rows; label "
-                f"{schema.label!r}{first}). Training needs both, so give it more rows."
-            )
 
 
 def _inherit_scales(schema: Schema, parent: Schema) -> None:
@@ -104,43 +88,10 @@ def _known_values(parent: Bundle, schema: Schema) -> pa.Table:
     return known.set_column(0, "field", [fields]).filter(fields >= 0)
 
 
-def prepare(inputs: Inputs, workspace: Path, say: Callable[[str], None]) -> Prepared:
-    recipe, rival = inputs.recipe, inputs.rival
-    log = Log(read_batches(inputs.train, recipe.encoding), workspace / "log")
-    schema, roles = decide_roles(
-        log, recipe, rival.schema if rival and inputs.keep_schema else None
-    )
-    say(format_roles(roles, schema))
-
-    before = rival.manifest.lineage if rival else None
-    names = before.hashed_columns if before else sorted(fold_name(f.name) for f in schema.fields)
-    outcomes = join_outcomes(list(log.map(lambda batch, _: read_outcomes(batch, schema, recipe))))
-    first_label = next(log.map(lambda batch, _: (batch.cells([schema.label]).text(0, 0), batch)))
-    where = ", ".join(map(str, inputs.train[:3]))
-    _require_both_classes(
-        outcomes, where, schema, f" is {first_label[0]!r} from {first_label[1].place(0)} on"
-    )
-    contents = log.map(lambda batch, rows: content_hashes(batch, names, outcomes.labels[rows]))
-    hashes = row_hashes(np.concatenate(list(contents)))
-    times = None
-    if schema.time:
-        times = np.concatenate(list(log.map(lambda batch, _: read_event_times(batch, schema))))
-    split = split_rows(
-        hashes, times, reserve=recipe.reserve, validate=not inputs.valid, rival=before
-    )
-    sides = split.sides
-    parent = rival if inputs.warm_start else None
-    fitted_before = np.load(parent.path / files.FITTED) if parent else hashes[:0]
-    if parent and not inputs.valid:
-        fresh = (sides == VALID) & ~np.isin(hashes, fitted_before)
-        if 2 * fresh.sum() >= (sides == VALID).sum():
-            sides[(sides == VALID) & ~fresh] = TRAIN
-        else:
-            say(f"{parent.version} has learned the validation rows, so this is a cold start.")
-            parent, fitted_before = None, hashes[:0]
-    training = sides == TRAIN
-    _require_both_classes(outcomes.take(training), "the training rows", schema)
-
+def _learn_values(
+    log: Log, schema: Schema, recipe: Recipe, training: np.ndarray, parent: Bundle | None
+) -> pa.Table:
+    """Fit the schema's knots and scales, and return the vocabulary."""
     if parent:
         _inherit_scales(schema, parent.schema)
     scaled = [f for f in schema.fields if not (f.has_vocabulary or f.buckets or f.knots or f.means)]
@@ -151,66 +102,73 @@ def prepare(inputs: Inputs, workspace: Path, say: Callable[[str], None]) -> Prep
     counted = log.map(
         lambda batch, rows: count_values(batch, schema, np.flatnonzero(training[rows]))
     )
-    vocabulary = build_vocabulary(
-        counted, recipe, _known_values(parent, schema) if parent else None
-    )
-    encoder = Encoder(schema, index_of(vocabulary, schema))
+    return build_vocabulary(counted, recipe, _known_values(parent, schema) if parent else None)
 
-    masks = {"valid": sides == VALID, "reserved": log.pick(_MAX_HELD_ROWS, sides == RESERVED)}
-    (workspace / "shards").mkdir(exist_ok=True)
 
-    def write_shard(batch: Batch, span: slice) -> tuple[Shards, list[Rows]]:
-        rows = _rows(encoder, batch, outcomes.take(span))
-        shard, path = Shards.of(rows.take(training[span])), workspace / "shards" / str(span.start)
-        save_rows(next(iter(shard)), path)
-        shard.parts = [path] if shard.size else []
+def _encode_log(
+    log: Log, encoder: Encoder, division: Division, folder: Path
+) -> tuple[Shards, dict[str, tuple[Rows, Outcomes]]]:
+    folder.mkdir(exist_ok=True)
+    training = division.rows(TRAIN)
+    masks = {
+        "valid": division.rows(VALID),
+        "reserved": log.pick(_MAX_HELD_ROWS, division.rows(RESERVED)),
+    }
+
+    def encode(batch: Batch, span: slice) -> tuple[Shards, list[Rows]]:
+        rows = _rows(encoder, batch, division.outcomes.take(span))
+        shard = Shards.saved(rows.take(training[span]), folder / str(span.start))
         return shard, [rows.take(mask[span]) for mask in masks.values()]
 
-    shards, kept = zip(*log.map(write_shard), strict=True)
-    train = sum(shards, Shards())
-    held = {
-        name: (join_rows(pieces), outcomes.take(mask))
-        for (name, mask), pieces in zip(masks.items(), zip(*kept, strict=True), strict=True)
+    shards, kept = zip(*log.map(encode), strict=True)
+    return sum(shards, Shards()), {
+        name: (join_rows(pieces[place] for pieces in kept), division.outcomes.take(mask))
+        for place, (name, mask) in enumerate(masks.items())
         if mask.any() or name == "valid"
     }
-    seen_times = [] if times is None else [times[sides != RESERVED].max()]
-    for name, paths in (("valid", inputs.valid), ("test", inputs.test)):
-        pieces = []
-        for batch in read_batches(paths, recipe.encoding) if paths else ():
-            found = read_outcomes(batch, schema, recipe)
-            pieces.append((_rows(encoder, batch, found), found))
-            if name == "valid" and schema.time:
-                seen_times.append(read_event_times(batch, schema).max())
-        if pieces:
-            held[name] = (
-                join_rows(rows for rows, _ in pieces),
-                join_outcomes([o for _, o in pieces]),
+
+
+def _encode_files(
+    paths: list[Path], encoder: Encoder, recipe: Recipe, lineage: Lineage | None = None
+) -> tuple[Rows, Outcomes]:
+    """Rows whose times count as seen by `lineage`."""
+    rows, outcomes = [], []
+    for batch in read_batches(paths, recipe.encoding):
+        outcomes.append(read_outcomes(batch, encoder.schema, recipe))
+        rows.append(_rows(encoder, batch, outcomes[-1]))
+        if lineage and lineage.seen_until is not None and batch.has(encoder.schema.time or ""):
+            lineage.seen_until = max(
+                lineage.seen_until, read_event_times(batch, encoder.schema).max()
             )
-    _require_both_classes(held["valid"][1], "the validation rows", schema)
+    return join_rows(rows), join_outcomes(outcomes)
+
+
+def prepare(inputs: Inputs, workspace: Path, say: Callable[[str], None]) -> Prepared:
+    recipe, rival = inputs.recipe, inputs.rival
+    log = Log(read_batches(inputs.train, recipe.encoding), workspace / "log")
+    schema, roles = decide_roles(
+        log, recipe, rival.schema if rival and inputs.keep_schema else None
+    )
+    say(format_roles(roles, schema))
+
+    division = divide(log, schema, inputs, say)
+    training = division.rows(TRAIN)
+    require_both_classes(division.outcomes.take(training), f"the {training.sum()} training rows")
+    vocabulary = _learn_values(
+        log, schema, recipe, training, rival if division.lineage.parent else None
+    )
+    encoder = Encoder(schema, index_of(vocabulary, schema))
+    train, held = _encode_log(log, encoder, division, workspace / "shards")
+    if inputs.valid:
+        held["valid"] = _encode_files(inputs.valid, encoder, recipe, division.lineage)
+    if inputs.test:
+        held["test"] = _encode_files(inputs.test, encoder, recipe)
+    require_both_classes(
+        held["valid"][1], f"the {held['valid'][0].size} validation rows; give more rows, or --valid"
+    )
     refuse_leaks(schema, train.sample(_LEAK_SAMPLE_ROWS), recipe.keep)
 
-    if parent and before and before.seen_until is not None:
-        seen_times.append(before.seen_until)
-    lineage = Lineage(
-        parent=parent.version if parent else None,
-        hashed_columns=names,
-        reserved=split.hash_reserved and (not parent or parent.manifest.lineage.reserved),
-        seen_until=max(seen_times, default=None),
-    )
     sizes = ", ".join(f"{rows.size:,} {name}" for name, (rows, _) in held.items())
-    how = "time" if split.by_time else "row hash"
+    how = "time" if division.split.by_time else "row hash"
     say(f"Rows: {train.size:,} training, {sizes} (split by {how}); {len(vocabulary):,} values.")
-    fingerprint = hashlib.sha256(np.sort(hashes).data).hexdigest()
-    return Prepared(
-        encoder,
-        vocabulary,
-        train,
-        held,
-        log,
-        split.fair,
-        lineage,
-        fingerprint,
-        not inputs.valid,
-        hashes[masks["valid"]],
-        fitted_before,
-    )
+    return Prepared(log, division, encoder, vocabulary, train, held)

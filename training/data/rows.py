@@ -1,7 +1,7 @@
 """Encoded rows, in memory or as shards on disk."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from training.data.outcomes import Outcomes
 
 # Shards are shuffled together in pools of about this size; a log that fits is read only once.
 POOL_BYTES = 256 << 20
+_SAMPLE_ROWS = 100_000
 
 
 class Rows(NamedTuple):
@@ -36,12 +37,6 @@ def join_rows(pieces: Iterable[Rows]) -> Rows:
     return Rows(*(np.concatenate(arrays) for arrays in zip(*pieces, strict=True)))
 
 
-def save_rows(rows: Rows, path: Path) -> None:
-    with path.open("wb") as file:
-        for array in rows:
-            np.save(file, array)
-
-
 def load_rows(path: Path) -> Rows:
     with path.open("rb") as file:
         return Rows(*(np.load(file) for _ in Rows._fields))
@@ -54,10 +49,18 @@ class Shards:
     parts: list[Path | Rows] = field(default_factory=list)
     size: int = 0
     size_bytes: int = 0
+    _sample: Rows | None = None
 
     @classmethod
     def of(cls, rows: Rows) -> "Shards":
         return cls([rows], rows.size, sum(array.nbytes for array in rows))
+
+    @classmethod
+    def saved(cls, rows: Rows, path: Path) -> "Shards":
+        with path.open("wb") as file:
+            for array in rows:
+                np.save(file, array)
+        return replace(cls.of(rows), parts=[path] if rows.size else [])
 
     def __add__(self, other: "Shards") -> "Shards":
         return Shards(
@@ -78,7 +81,10 @@ class Shards:
         for chosen in np.array_split(random.permutation(len(self.parts)), count):
             yield join_rows(Shards([self.parts[position] for position in chosen]))
 
-    def sample(self, limit: int) -> Rows:
-        random = np.random.default_rng(0)
-        pool = next(self.pools(random))
-        return pool if pool.size <= limit else pool.take(random.permutation(pool.size)[:limit])
+    def sample(self, limit: int = _SAMPLE_ROWS) -> Rows:
+        """Up to `limit` rows in random order, from all over the log."""
+        if self._sample is None:
+            random = np.random.default_rng(0)
+            pool = next(self.pools(random))
+            self._sample = pool.take(random.permutation(pool.size)[:_SAMPLE_ROWS])
+        return self._sample.take(slice(limit))

@@ -7,7 +7,6 @@ t is a second set of embeddings. BN has no scale or shift, so alpha alone sets a
 
 from typing import TYPE_CHECKING, Annotated, Literal
 
-import torch
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
@@ -21,13 +20,13 @@ if TYPE_CHECKING:
     from training.model import Architecture, ClickModel
 
 _FIRST_ALPHA = 0.6
-_SEARCH_STEPS = 2000
+_SEARCH_STEPS = 3000
 
 
 class Search(Strict):
     steps: PositiveInt | None = None
     # How far above the noise of the training rows a term's gradient must stay to survive.
-    strictness: PositiveFloat = 2.0
+    strictness: PositiveFloat = 1.5
     # GRDA's threshold at the last step. Its rate follows from this, unless it is given.
     threshold: Annotated[float, Field(ge=0)] = 4.0
     rate: PositiveFloat | None = None
@@ -94,7 +93,7 @@ class Model(Backbone):
             )
         model = searcher.build(searching)
         terms = [module for module in model.modules() if isinstance(module, Weighted)]
-        per_epoch, labels = fitter.steps_per_epoch, fitter.train.sample(100_000).labels
+        per_epoch, labels = fitter.steps_per_epoch, fitter.train.sample().labels
         steps = search.steps or max(_SEARCH_STEPS, per_epoch)
         # The threshold's growth in a step, over the rate, acts as an L1 penalty on alpha.
         penalty = search.strictness * 2 * float(labels.std()) / rows**0.5

@@ -20,11 +20,11 @@ class GRDA:
         return cls(weights, rate, threshold / (rate**0.5 * (steps * rate) ** mu), mu)
 
     @torch.no_grad()
-    def step(self) -> None:
+    def step(self, gradients: list[Tensor]) -> None:
         self.steps += 1
         threshold = self.c * self.rate**0.5 * (self.steps * self.rate) ** self.mu
-        for weight, accumulated in zip(self.weights, self.accumulated, strict=True):
-            if weight.grad is not None:
-                accumulated -= self.rate * weight.grad
-                weight.grad = None
+        for weight, accumulated, gradient in zip(
+            self.weights, self.accumulated, gradients, strict=True
+        ):
+            accumulated -= self.rate * gradient
             weight.copy_(torch.nn.functional.softshrink(accumulated, threshold))

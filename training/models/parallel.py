@@ -105,6 +105,9 @@ class Bridged(nn.Module):
         self.output = linear(3 * size, 1)
 
     def forward(self, flat: Tensor) -> Tensor:
+        if torch.is_autocast_enabled(flat.device.type):
+            # Otherwise x_0 stays float32, and drags every layer's products back to it.
+            flat = flat.bfloat16()
         first = None
         layers = zip(self.regulations, self.crosses, self.deeps, self.bridges, strict=True)
         for regulate, cross, deep, bridge in layers:

@@ -1,0 +1,57 @@
+groups:
+  - name: ctrserve
+    rules:
+      - alert: NotServing
+        expr: >-
+          absent(ctrserve_ready) or ctrserve_ready == 0
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "A replica is down or has no model."}
+      - alert: RequestsFailing
+        expr: >-
+          sum(rate(ctrserve_requests_total{status=~"5.."}[5m])) / sum(rate(ctrserve_requests_total[5m])) > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: "Over 1% of requests fail or are shed."}
+      - alert: SlowScoring
+        expr: >-
+          histogram_quantile(0.99, sum by (le) (rate(ctrserve_request_seconds_bucket{route="/predict"}[5m]))) > 0.05
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "The p99 of /predict is above 50 ms."}
+      - alert: VersionRefused
+        expr: >-
+          increase(ctrserve_swaps_total{result="refused"}[10m]) > 0
+        for: 0m
+        labels: {severity: warning}
+        annotations: {summary: "A worker refused a version; /admin/models has the cause."}
+      - alert: JobsWaiting
+        expr: >-
+          max(ctrserve_jobs{state="queued"}) > 0 and max(ctrserve_job_worker_alive) == 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "Jobs are queued and no worker is alive."}
+      - alert: RedisFailing
+        expr: >-
+          sum(rate(ctrserve_redis_errors_total{call="read"}[5m])) > 0.1
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "Redis reads fail; embeddings come from the bundle's file."}
+      - alert: LoggingStopped
+        expr: >-
+          max(ctrserve_logging_stopped) > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations: {summary: "Impressions are not being logged; check the store's disk."}
+      - alert: FieldDrifted
+        expr: >-
+          max by (field) (ctrserve_drift_psi) > 0.25
+        for: 30m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.field }} differs from the training data."}
+      - alert: Miscalibrated
+        expr: >-
+          ctrserve_live_predicted_over_observed{role="active",bound="low"} > 1.1 or ctrserve_live_predicted_over_observed{role="active",bound="high"} < 0.9
+        for: 30m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.version }} is off the observed clicks by over 10%."}

@@ -1,0 +1,82 @@
+"""A log's rows, divided for training and for what the new version may claim not to have seen."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from model_store import bundle as files
+from model_store.bundle import Lineage
+from model_store.compiled import Keys
+from model_store.errors import UserError, quoted
+from model_store.schema import Schema, fold_name
+from training.data.inputs import Inputs
+from training.data.log import Log
+from training.data.outcomes import Outcomes, join_outcomes, read_event_times, read_outcomes
+from training.data.split import (
+    RESERVED,
+    TRAIN,
+    VALID,
+    Split,
+    content_hashes,
+    row_hashes,
+    split_rows,
+)
+
+
+@dataclass
+class Division:
+    """Where each row of the log goes, and what the new version's lineage will have seen."""
+
+    outcomes: Outcomes
+    hashes: Keys
+    split: Split
+    lineage: Lineage
+    # Hashes of validation rows that the parent's lineage was fitted on in the end.
+    fitted_before: Keys
+
+    def rows(self, side: int) -> np.ndarray:
+        return np.asarray(self.split.sides == side)
+
+
+def require_both_classes(outcomes: Outcomes, where: str) -> None:
+    for share, kind in ((outcomes.labels, "clicks"), (1 - outcomes.labels, "rows without a click")):
+        if not share @ outcomes.weights:
+            raise UserError(f"There are no {kind} in {where}. Training needs both kinds.")
+
+
+def divide(log: Log, schema: Schema, inputs: Inputs, say: Callable[[str], None]) -> Division:
+    outcomes = join_outcomes(
+        list(log.map(lambda batch, _: read_outcomes(batch, schema, inputs.recipe)))
+    )
+    if np.ptp(outcomes.labels) == 0:
+        first = next(log.map(lambda batch, _: batch))
+        label = quoted(first.cells([schema.label]).text(0, 0))
+        require_both_classes(
+            outcomes, f"{first.path}, where {schema.label!r} is {label} from {first.place(0)} on"
+        )
+    rival = inputs.rival.manifest.lineage if inputs.rival else None
+    names = rival.hashed_columns if rival else sorted(fold_name(f.name) for f in schema.fields)
+    contents = log.map(lambda batch, rows: content_hashes(batch, names, outcomes.labels[rows]))
+    hashes, times = row_hashes(np.concatenate(list(contents))), None
+    if schema.time:
+        times = np.concatenate(list(log.map(lambda batch, _: read_event_times(batch, schema))))
+    split = split_rows(
+        hashes, times, reserve=inputs.recipe.reserve, validate=not inputs.valid, rival=rival
+    )
+    seen_until = None if times is None else times[split.sides != RESERVED].max()
+    lineage = Lineage(hashed_columns=names, reserved=split.hash_reserved, seen_until=seen_until)
+    division = Division(outcomes, hashes, split, lineage, hashes[:0])
+    if inputs.rival and rival and inputs.warm_start:
+        fitted = np.load(inputs.rival.path / files.FITTED)
+        learned = division.rows(VALID) & np.isin(hashes, fitted)
+        if 2 * learned.sum() > division.rows(VALID).sum():
+            say(f"{inputs.rival.version} has learned the validation rows, so this is a cold start.")
+        else:
+            split.sides[learned], division.fitted_before = TRAIN, fitted
+            lineage.parent, lineage.reserved = (
+                inputs.rival.version,
+                lineage.reserved and rival.reserved,
+            )
+            lineage.seen_until = max(filter(None, (seen_until, rival.seen_until)), default=None)
+    return division
