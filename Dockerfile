@@ -16,7 +16,7 @@ RUN sh deploy/finish-image.sh slim
 
 FROM packages AS serve-cuda-packages
 # The two ONNX Runtime packages share their files, so the CPU one goes first.
-# hadolint ignore=SC2086
+# hadolint ignore=DL3013,SC2086
 RUN pip uninstall -y onnxruntime \
     && pip install --no-compile $PIP_OPTIONS "onnxruntime-gpu[cuda,cudnn]==1.32.0" \
     && sh deploy/finish-image.sh

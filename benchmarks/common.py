@@ -4,7 +4,6 @@ import argparse
 import json
 import os
 import re
-import signal
 import subprocess
 import sys
 import time
@@ -175,12 +174,15 @@ def peak_memory_mb(process):
 
 def pause(process):
     """Some servers poll while idle, which would take time from the one being measured."""
-    os.killpg(process.process.pid, signal.SIGSTOP)
+    if getattr(process, "survives_a_pause", True):
+        for member in process.family():
+            member.suspend()
 
 
 @contextmanager
 def resumed(process):
-    os.killpg(process.process.pid, signal.SIGCONT)
+    for member in process.family():
+        member.resume()
     try:
         yield
     finally:

@@ -60,7 +60,7 @@ def model_cell(name, fields):
     network = Network(
         architecture_for(with_model(Recipe(), name), fields), list(map(str, range(fields)))
     )
-    run = load_graph(export_graph(network).SerializeToString(), threads=1)
+    run = load_graph(export_graph(network, largest_norm=1).SerializeToString(), threads=1)
     vectors = random.normal(0, 0.1, (PART_RECORDS, fields, sum(network.widths))).astype(np.float32)
     return cell(
         lambda size: (

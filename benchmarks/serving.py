@@ -54,6 +54,7 @@ def start_peer(name, work, folder):
     env["LD_LIBRARY_PATH"] = sysconfig.get_config_var("LIBDIR")  # PyTriton embeds libpython.
     server = Process([*common.SERVER_CORE, *command], env, cwd=work)
     server.url = f"http://127.0.0.1:{port}"
+    server.survives_a_pause = name != "pytriton"  # Its processes time each other out.
     return server
 
 

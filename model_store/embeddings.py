@@ -18,15 +18,16 @@ def gather(
 ) -> NDArray[np.float32]:
     """Returns (records, fields, width). A negative id names a row of `fetched`."""
     fields, width = len(first_slots) - 1, table.shape[1]
-    vectors = np.zeros((len(ids), fields, width), np.float32)
-    for record in range(len(ids)):
-        for field in range(fields):
-            for slot in range(first_slots[field], first_slots[field + 1]):
+    vectors = np.empty((len(ids), fields, width), np.float32)
+    # Field by field, so that the cache misses of a rare field's rows overlap.
+    for field in range(fields):
+        for slot in range(first_slots[field], first_slots[field + 1]):
+            first = slot == first_slots[field]
+            for record in range(len(ids)):
                 row, weight = ids[record, slot], weights[record, slot]
-                if row >= 0:
-                    for column in range(width):
-                        vectors[record, field, column] += weight * table[row, column]
-                else:
-                    for column in range(width):
-                        vectors[record, field, column] += weight * fetched[~row, column]
+                for column in range(width):
+                    value = weight * (table[row, column] if row >= 0 else fetched[~row, column])
+                    vectors[record, field, column] = (
+                        value if first else vectors[record, field, column] + value
+                    )
     return vectors

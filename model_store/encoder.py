@@ -115,6 +115,13 @@ class Encoder:
         return Encoded(rows, weights, status)
 
 
+def largest_total_weight(field: Field) -> float:
+    """The most that the sizes of a value's weights can add up to."""
+    if field.weighted or field.type == "vector":
+        return _LARGEST_WEIGHT * field.slots
+    return 3 if field.type == "time" else 1
+
+
 def first_problem(status: ByteMatrix) -> tuple[int, int] | None:
     """The record and field of the first cell that cannot be scored."""
     if not status.size or status.max() < LEFT_OUT:

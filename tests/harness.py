@@ -65,8 +65,12 @@ class Process:
         return result
 
     def kill(self):
+        family = self.family() if self.process.poll() is None else []
         with suppress(ProcessLookupError):
             os.killpg(self.process.pid, signal.SIGKILL)
+        for member in family:  # Those that left the process group
+            with suppress(psutil.NoSuchProcess):
+                member.kill()
         self.process.wait()
 
     def __enter__(self):

@@ -149,6 +149,18 @@ def test_cin_follows_its_definition():
 
 
 class TestFRNet:
+    @pytest.mark.parametrize(("size", "bounded"), [(1, True), (100, False)])
+    def test_the_softmax_is_dropped_only_where_exp_cannot_overflow(self, size, bounded):
+        net, embeddings = (
+            FRNet(shape(5, 4), False, neutral_start=False).eval(),
+            size * torch.randn(3, 5, 4),
+        )
+        folded = for_inference(net, float(embeddings.norm(dim=2).max()))
+        assert folded.bounded == bounded
+        torch.testing.assert_close(
+            folded(embeddings), net(embeddings), atol=1e-5 * size**2, rtol=1e-3
+        )
+
     def test_parameter_count(self):
         assert parameters(FRNet(shape(39, 10), False)) == 104_072
 

@@ -59,13 +59,12 @@ def _is_small(architecture: Architecture, fitter: Fitter) -> bool:
     return fitter.train.size * _inputs(architecture, fitter) <= _LARGEST_SEARCHED_EPOCH
 
 
-def _candidates(architecture: Architecture, fitter: Fitter) -> dict[str, Fitter]:
+def _candidates(architecture: Architecture, fitter: Fitter, small: bool) -> dict[str, Fitter]:
     """Fitters with every unset setting filled in, the likeliest first."""
     rows = fitter.train.size
-    searched = _is_small(architecture, fitter)
     if not backbone_of(architecture.model).normalised:
         levels = {"strong": (1e-2, 20 / rows, 1e-5, 5.0), "light": (1e-2, 2 / rows, 1e-5, 1.0)}
-    elif searched:
+    elif small:
         levels = {"strong": (3e-3, 1e-3, 3e-3, 20.0), "light": (3e-3, 5e-3, 3e-5, 3.0)}
     else:
         levels = {"scaled": (3e-3, min(300 / rows, 3e-3), min(200 / rows, 1e-3), 10.0)}
@@ -75,7 +74,7 @@ def _candidates(architecture: Architecture, fitter: Fitter) -> dict[str, Fitter]
         level: fitter.varied(**dict(zip(_SEARCHED, levels[level], strict=True)) | given)
         for level in order
     }
-    if not (searched and fitter.settings.adapt) or given.keys() >= set(_SEARCHED):
+    if not (small and fitter.settings.adapt) or given.keys() >= set(_SEARCHED):
         return {order[0]: filled[order[0]]}
     return filled
 
@@ -85,7 +84,7 @@ def _start(architecture: Architecture, fitter: Fitter) -> ClickModel:
 
 
 def fit_once(architecture: Architecture, fitter: Fitter) -> ClickModel:
-    fitter = next(iter(_candidates(architecture, fitter).values()))
+    fitter = next(iter(_candidates(architecture, fitter, _is_small(architecture, fitter)).values()))
     model = _start(architecture, fitter)
     fitter.fit(model, architecture.title)
     return model
@@ -125,9 +124,11 @@ class _Found(NamedTuple):
     level: str
 
 
-def _search(architecture: Architecture, fitter: Fitter, only: str | None = None) -> _Found:
+def _search(
+    architecture: Architecture, fitter: Fitter, small: bool = True, only: str | None = None
+) -> _Found:
     """The best of the candidate settings."""
-    candidates, tried = _candidates(architecture, fitter), []
+    candidates, tried = _candidates(architecture, fitter, small), []
     for level in [only] if only in candidates else candidates:
         model = _start(architecture, candidates[level])
         architecture = model.architecture  # With what its own search has selected
@@ -174,10 +175,10 @@ def _taught(architecture: Architecture, fitter: Fitter, own_validation: bool) ->
 
 def fit_adaptively(architecture: Architecture, fitter: Fitter, own_validation: bool) -> Fitted:
     """With `own_validation`, the validation rows came out of the log and are learned from last."""
-    adapt = fitter.settings.adapt
-    if adapt and _is_small(architecture, fitter) and backbone_of(architecture.model).normalised:
+    adapt, small = fitter.settings.adapt, _is_small(architecture, fitter)
+    if adapt and small and backbone_of(architecture.model).normalised:
         return _taught(architecture, fitter, own_validation)
-    best = _search(architecture, fitter)
+    best = _search(architecture, fitter, small)
     model = best.model
     if adapt and own_validation:
         model = _refit(

@@ -107,7 +107,7 @@ def write_bundle(
     folder.mkdir()
     schema, vocabulary, model = data.schema, data.vocabulary, model.cpu()
     table = flush_tiny(model.table).numpy()
-    graph = export_graph(model.network)
+    graph = export_graph(model.network, model.largest_norm(schema))
     _check_graph(graph, model, data.valid)
     graphs = {files.GRAPH: graph, files.LOOKUP_GRAPH: with_lookup(graph, schema, table.shape)}
 

@@ -30,7 +30,9 @@ def _trial(recipe: Recipe, fitter: Fitter) -> dict[str, Any]:
     model = fit_once(architecture_for(recipe, len(fitter.layout.schema.fields)), fitter)
     cut_short, valid = time.monotonic() > fitter.deadline, fitter.valid.outcomes
     probabilities = sigmoid(model.logits(fitter.valid))
-    graph = export_graph(model.cpu().network).SerializeToString()
+    graph = export_graph(
+        model.cpu().network, model.largest_norm(fitter.layout.schema)
+    ).SerializeToString()
     run, batch = (
         load_graph(graph, threads=1),
         model.embed_rows(fitter.valid.take(np.arange(100) % fitter.valid.size)).numpy(),

@@ -16,10 +16,10 @@ from training.model import ClickModel
 from training.models.layers import Dropout
 
 _FOLD_ROWS = 4000
-_MIXED_PER_ROW = 3
-_FEWEST_MIXED, _MOST_MIXED = 10_000, 250_000
+_MIXED_PER_ROW = 4
+_FEWEST_MIXED, _MOST_MIXED = 15_000, 500_000
 _SWAP_RATE = 0.15
-_STUDENT_EPOCHS = 4
+_STUDENT_EPOCHS = 2.5
 # The prior standard deviation of a family's weight, about an equal share.
 _WEIGHT_SPREAD = 0.15
 _SMALLEST_WEIGHT = 0.08
@@ -129,6 +129,7 @@ def distil(ensemble: Ensemble, student: ClickModel, rows: Rows, fitter: Fitter) 
     rows = rows._replace(labels=sigmoid(ensemble.logits(rows)).astype(np.float32))
     # The targets have no noise, so the student needs next to no regularisation.
     light = fitter.varied(network_penalty=1e-5, embedding_penalty=1e-5, forgetting=0, averaging=1.0)
+    light = light.varied(batch_size=max(fitter.batch_size // 2, 256))
     for module in student.modules():
         if isinstance(module, Dropout):
             module.threshold = 0

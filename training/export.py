@@ -1,6 +1,7 @@
 """A trained network as ONNX graphs."""
 
 import io
+import math
 import warnings
 
 import numpy as np
@@ -19,14 +20,14 @@ from training.models.folding import for_inference
 _RECORDS = "records"
 
 
-def export_graph(network: Network) -> onnx.ModelProto:
+def export_graph(network: Network, largest_norm: float = math.inf) -> onnx.ModelProto:
     """From embeddings (records, fields, width) to logits (records,)."""
     example = torch.zeros(3, network.fields, sum(network.widths))
     file = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
         # The tracing exporter, since the torch.export one takes seconds for the same graph.
         torch.onnx.export(
-            for_inference(network),
+            for_inference(network, largest_norm),
             (example,),
             file,  # type: ignore[arg-type]
             dynamo=False,

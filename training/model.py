@@ -10,6 +10,7 @@ from pydantic import ValidationError, create_model
 from torch import Tensor, nn
 
 from model_store.compiled import Doubles
+from model_store.encoder import largest_total_weight
 from model_store.errors import UserError, describe_invalid
 from model_store.recipe import ModelName, Refine
 from model_store.schema import Schema, Strict
@@ -126,6 +127,10 @@ class ClickModel(nn.Module):
             per_sample_weights=weights.flatten(),
         )
         return vectors.view(records, -1, self.table.shape[1])
+
+    def largest_norm(self, schema: Schema) -> float:
+        """No field vector, for any record, is longer than this."""
+        return float(self.table.norm(dim=1).max()) * max(map(largest_total_weight, schema.fields))
 
     def embed_rows(self, rows: Rows) -> Tensor:
         return self.embed(*(torch.as_tensor(array, device=self.table.device) for array in rows[:2]))

@@ -1,6 +1,7 @@
 """Exact rewrites of a trained network for inference, written once for every model."""
 
 import copy
+import math
 
 import torch
 from torch import Tensor, nn
@@ -51,10 +52,10 @@ def merge(first: nn.Module, second: nn.Module) -> nn.Module | None:
     return None
 
 
-def _fold(module: nn.Module) -> nn.Module:
+def _fold(module: nn.Module, largest_norm: float) -> nn.Module:
     """Fold the children, then let the module rewrite itself through its `folded` method."""
     for name, child in module.named_children():
-        setattr(module, name, _fold(child))
+        setattr(module, name, _fold(child, largest_norm))
     if isinstance(module, Dropout):
         return nn.Identity()
     if isinstance(module, nn.BatchNorm1d):
@@ -71,13 +72,16 @@ def _fold(module: nn.Module) -> nn.Module:
                     layers.append(layer)
         return layers[0] if len(layers) == 1 else nn.Sequential(*layers)
     rewrite = getattr(module, "folded", None)
-    return rewrite() if rewrite else module
+    return rewrite(largest_norm) if rewrite else module
 
 
 @torch.no_grad()
-def for_inference(network: nn.Module) -> nn.Module:
-    """A folded copy. Folding runs in float64, so that it adds no rounding of its own."""
-    folded = _fold(copy.deepcopy(network).cpu().double().eval()).float().eval()
+def for_inference(network: nn.Module, largest_norm: float = math.inf) -> nn.Module:
+    """A folded copy, for field vectors no longer than `largest_norm`.
+
+    Folding runs in float64, so that it adds no rounding of its own.
+    """
+    folded = _fold(copy.deepcopy(network).cpu().double().eval(), largest_norm).float().eval()
     for tensor in folded.state_dict().values():
         flush_tiny(tensor)
     return folded

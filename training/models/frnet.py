@@ -5,14 +5,18 @@ S = sigmoid(IEU_W(E)), summed over d first at vector level
 E_r = E * S + IEU_G(E) * (1 - S)
 """
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
 from training.models.base import Count, Depth, Rate, Shape
+from training.models.folding import linear_from
 from training.models.layers import Dropout
+
+_SAFE_SCORE = 60.0  # float32 overflows at exp(88).
 
 
 class Unit(nn.Module):
@@ -51,39 +55,87 @@ class JointAttention(nn.Module):
         super().__init__()
         self.units = complement, selector  # A tuple, so that they stay FRNet's own modules.
 
-    def weights(self) -> Sequence[Tensor]:
+    def weights(self) -> list[Tensor]:
         queries, query_biases, outputs, output_biases = zip(
             *(unit.merged() for unit in self.units), strict=True
         )
-        return (
+        return [
             torch.cat(queries),
             torch.cat(query_biases),
             torch.block_diag(*outputs),
             torch.cat(output_biases),
-        )
-
-    def forward(self, embeddings: Tensor) -> Sequence[Tensor]:
-        to_queries, query_bias, to_outputs, output_bias = self.weights()
-        fields, width = int(embeddings.shape[1]), int(embeddings.shape[2])
-        queries = nn.functional.linear(embeddings.reshape(-1, width), to_queries, query_bias)
-        scores = queries.reshape(-1, 2 * fields, width) @ embeddings.transpose(1, 2)
-        mixed = (scores.softmax(-1) @ embeddings).reshape(-1, 2 * width)
-        outputs = zip(to_outputs.split(width), output_bias.split(width), strict=True)
-        return [
-            nn.functional.linear(mixed, *output).reshape(-1, fields, width) for output in outputs
         ]
 
-    def folded(self) -> nn.Module:
-        return FoldedAttention(self)
+    def forward(self, embeddings: Tensor) -> list[Tensor]:
+        to_queries, query_bias, to_outputs, output_bias = self.weights()
+        queries = nn.functional.linear(embeddings, to_queries, query_bias)
+        mixed = _mix(queries, embeddings, lambda scores: scores.softmax(-1))
+        outputs = zip(to_outputs.chunk(2), output_bias.chunk(2), strict=True)
+        return [nn.functional.linear(mixed, *output).view_as(embeddings) for output in outputs]
 
 
-class FoldedAttention(JointAttention):
-    def __init__(self, trained: JointAttention) -> None:
-        super().__init__(*trained.units)
-        self.fixed = nn.ParameterList(trained.weights())
+def _mix(queries: Tensor, keys: Tensor, weigh: Callable[[Tensor], Tensor]) -> Tensor:
+    """Two queries for each of the keys (B, F, width), which are the values too: (B * F, 2 * width)."""
+    fields, width = int(keys.shape[1]), int(keys.shape[2])
+    scores = queries.reshape(-1, 2 * fields, width) @ keys.transpose(1, 2)
+    return (weigh(scores) @ keys).reshape(-1, 2 * width)
 
-    def weights(self) -> Sequence[Tensor]:
-        return list(self.fixed)
+
+class FoldedFRNet(nn.Module):
+    """The same function in operations that ONNX Runtime does well: none broadcasts over a short axis.
+
+    Each embedding gets a last entry of 1. That carries the biases, and it makes the weighted sum
+    of the values return the softmax's denominator as well. So where no score can overflow, a plain
+    exp does for the softmax, at a quarter of its cost.
+    """
+
+    def __init__(self, trained: "FRNet", largest_norm: float) -> None:
+        super().__init__()
+        fields, width = self.shape = trained.shape.fields, trained.shape.width
+        one = torch.eye(width + 1, dtype=torch.float64)
+        self.extend = linear_from(one[:, :width], one[width])
+        queries, self.numerators, self.denominators = [], nn.ModuleList(), nn.ModuleList()
+        self.contexts, largest_score = nn.ModuleList(), 0.0
+        for place, unit in enumerate(trained.attention.units):
+            to_queries, query_bias, to_outputs, output_bias = unit.merged()
+            queries.append(one[:, :width] @ torch.column_stack([to_queries, query_bias]))
+            own_half = torch.eye(2, dtype=torch.float64)[place][None]
+            self.numerators.append(
+                linear_from(torch.kron(own_half, torch.column_stack([to_outputs, output_bias])))
+            )
+            self.denominators.append(linear_from(torch.kron(own_half, one[width].repeat(width, 1))))
+            self.contexts.append(
+                unit.context.append(linear_from(one[:width, :width].repeat(fields, 1)))
+            )
+            longest_query = (
+                torch.linalg.matrix_norm(to_queries, 2) * largest_norm + query_bias.norm()
+            )
+            largest_score = max(
+                largest_score, float((longest_query * largest_norm).nan_to_num(math.inf))
+            )
+        self.queries = linear_from(torch.cat(queries))
+        self.bounded = largest_score < _SAFE_SCORE
+        self.level = (
+            linear_from(one.new_ones(width, width)) if trained.vector_level else nn.Identity()
+        )
+
+    def forward(self, embeddings: Tensor) -> Tensor:
+        fields, width = self.shape
+        rows, flat = embeddings.reshape(-1, width), embeddings.reshape(-1, fields * width)
+        extended = self.extend(rows)
+        weigh = torch.exp if self.bounded else lambda scores: scores.softmax(-1)
+        mixed = _mix(self.queries(extended), extended.reshape(-1, fields, width + 1), weigh)
+        complement, weights = (
+            numerator(mixed) / denominator(mixed) * context(flat).reshape(-1, width)
+            for numerator, denominator, context in zip(
+                self.numerators, self.denominators, self.contexts, strict=True
+            )
+        )
+        return _blend(rows, complement, self.level(weights).sigmoid()).reshape(-1, fields, width)
+
+
+def _blend(embeddings: Tensor, complement: Tensor, gate: Tensor) -> Tensor:
+    return complement + gate * (embeddings - complement)
 
 
 class FRNet(nn.Module):
@@ -100,7 +152,7 @@ class FRNet(nn.Module):
         neutral_start: bool = True,
     ) -> None:
         super().__init__()
-        self.vector_level = vector_level
+        self.shape, self.vector_level = shape, vector_level
         self.complement, self.selector = (
             Unit(shape, attention or shape.width, hidden, layers, dropout) for _ in range(2)
         )
@@ -123,5 +175,7 @@ class FRNet(nn.Module):
         ).sigmoid()
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        complement, gate = self.extract(embeddings)
-        return complement + gate * (embeddings - complement)
+        return _blend(embeddings, *self.extract(embeddings))
+
+    def folded(self, largest_norm: float) -> nn.Module:
+        return FoldedFRNet(self, largest_norm)

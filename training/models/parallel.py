@@ -31,7 +31,7 @@ class FieldGates(nn.Module):
     def forward(self, values: Tensor) -> Tensor:
         return values * self.gates().to(values.dtype)
 
-    def folded(self) -> nn.Module:
+    def folded(self, largest_norm: float) -> nn.Module:
         return Affine(self.gates(), torch.zeros_like(self.gates()))
 
 
