@@ -37,8 +37,14 @@ def scratch_copy(options, store):
 def bare_rate(store):
     """Records a second through the graph alone, on one core."""
     scorer = Scorer(store.bundle())
-    embedded = scorer.embed(encode_records(scorer.encoder, common.request_records()[:1280]))
-    return 1280 / median(repeat(lambda: scorer.infer(embedded), number=1, repeat=50))
+    embedded = scorer.embed(
+        encode_records(scorer.encoder, common.request_records()[: scorer.batch_limit])
+    )
+    return (
+        10
+        * scorer.batch_limit
+        / median(repeat(lambda: scorer.infer(embedded), number=10, repeat=50))
+    )
 
 
 def features(options):

@@ -1,11 +1,12 @@
 """The bundle: one model version as an immutable folder. docs/bundle.md describes the format."""
 
-import hashlib
 import json
+import mmap
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from pydantic import ValidationError
 
 from model_store.errors import BadBundle, describe_invalid
@@ -69,8 +70,12 @@ class Probes(Strict):
 
 
 def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    """XXH3 finds damage at a tenth of SHA-256's cost, which a serving worker pays at each swap."""
+    if not path.stat().st_size:  # An empty file cannot be mapped.
+        return xxhash.xxh3_128_hexdigest(b"")
+    # In one call, which releases the GIL throughout.
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+        return xxhash.xxh3_128_hexdigest(content)
 
 
 class Bundle:

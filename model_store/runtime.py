@@ -1,6 +1,7 @@
 """ONNX Runtime sessions on the device that was asked for, and no other."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -21,7 +22,7 @@ _TRIAL_GRAPH = bytes.fromhex(
 
 
 def open_session(
-    graph: bytes, device: Device, threads: int, capture: bool = False
+    graph: bytes | Path, device: Device, threads: int, capture: bool = False
 ) -> ort.InferenceSession:
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
@@ -38,7 +39,9 @@ def open_session(
     return session
 
 
-def load_graph(graph: bytes, threads: int) -> Callable[[NDArray[np.float32]], NDArray[np.float32]]:
+def load_graph(
+    graph: bytes | Path, threads: int
+) -> Callable[[NDArray[np.float32]], NDArray[np.float32]]:
     """A function on the CPU from embeddings (records, fields, width) to logits (records,)."""
     run = open_session(graph, "cpu", threads).run
     return lambda embeddings: run([OUTPUT], {INPUT: embeddings})[0]

@@ -66,7 +66,7 @@ class Scorer:
         self.fetch_rows: RowFetcher | None = None
         self._calibration = bundle.manifest.calibration
         self._first_slots = np.array(bundle.schema.first_slots)
-        self._step = _RECORDS_PER_RUN * threads
+        self.batch_limit = _RECORDS_PER_RUN * threads
         self._on_device: BoundGraph | None = None
         try:
             self.table = self.mapped(files.EMBEDDINGS)
@@ -92,17 +92,17 @@ class Scorer:
         if device == "cuda":
             graph, slots = (path / files.LOOKUP_GRAPH).read_bytes(), encoded.ids.shape[1]
             self._on_device = BoundGraph(graph, self.table, slots, device)
-            self._step = BATCH_SIZES[-1]
+            self.batch_limit = BATCH_SIZES[-1]
         else:
             if probes.int8_probabilities:
                 self._run, self.precision = (
-                    load_graph((path / files.INT8_GRAPH).read_bytes(), threads),
+                    load_graph(path / files.INT8_GRAPH, threads),
                     "int8",
                 )
                 if gap(probes.int8_probabilities) <= _PROBE_TOLERANCE:
                     return
             self._run, self.precision = (
-                load_graph((path / files.GRAPH).read_bytes(), threads),
+                load_graph(path / files.GRAPH, threads),
                 "float32",
             )
         if not (found := gap(probes.probabilities)) <= _PROBE_TOLERANCE:
@@ -118,14 +118,14 @@ class Scorer:
         return (gather(self.table, ids, fetched, encoded.weights, self._first_slots),)
 
     def infer(self, embedded: Embedded) -> Doubles:
+        """For at most `batch_limit` records."""
         run: Callable[..., NDArray[np.float32]] = self._on_device or self._run
-        records, step = len(embedded[0]), self._step
-        if records <= step:
-            return to_probabilities(run(*embedded), self._calibration)
-        runs = [
-            run(*(array[at : at + step] for array in embedded)) for at in range(0, records, step)
-        ]
-        return to_probabilities(np.concatenate(runs), self._calibration)
+        return to_probabilities(run(*embedded), self._calibration)
 
     def score(self, encoded: Encoded) -> Doubles:
-        return self.infer(self.embed(encoded))
+        step = self.batch_limit
+        pieces = (
+            Encoded._make(array[at : at + step] for array in encoded)
+            for at in range(0, len(encoded.ids), step)
+        )
+        return np.concatenate([np.empty(0), *(self.infer(self.embed(piece)) for piece in pieces)])

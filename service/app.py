@@ -158,9 +158,9 @@ class _Api(FastAPI):
     engine: Engine
 
     def openapi(self) -> dict[str, Any]:
-        """With an example that fits whichever version is active."""
+        """With an example that fits whichever version is active, unless a key guards the fields."""
         document = super().openapi()
-        if routes := self.engine.follower.routes:
+        if (routes := self.engine.follower.routes) and not self.engine.settings.api_key:
             for path in ("/predict", "/explain"):
                 content = document["paths"][path]["post"]["requestBody"]["content"]
                 content["application/json"]["example"] = routes.active.schema.example_request()

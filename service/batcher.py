@@ -30,17 +30,28 @@ class Batcher:
         self._loop = asyncio.get_running_loop()
         self._queue: deque[_Waiting] = deque()
         self._scheduled = False
+        self._quiet = True
         self.waiting_records = 0
         self.last_finished = 0.0
 
-    def submit(self, model: Model, role: str, part: Scorable) -> asyncio.Future[Doubles]:
+    async def score(self, model: Model, role: str, part: Scorable) -> Doubles:
+        if self._quiet and not self._scheduled:
+            # Requests are coming one at a time, so waiting for the loop's turn would gather none.
+            self._schedule()
+            (result,) = model.score([part], role)
+            if isinstance(result, UserError):
+                raise result
+            return result
         scores: asyncio.Future[Doubles] = self._loop.create_future()
         self._queue.append(_Waiting(model, role, part, scores))
         self.waiting_records += part.size
         if not self._scheduled:
-            self._scheduled = True
-            self._loop.call_soon(self._score_next)
-        return scores
+            self._schedule()
+        return await scores
+
+    def _schedule(self) -> None:
+        self._scheduled = True
+        self._loop.call_soon(self._score_next)
 
     def _take_batch(self) -> list[_Waiting]:
         queue = self._queue
@@ -60,6 +71,7 @@ class Batcher:
 
     def _score_next(self) -> None:
         # A canary's requests lie between the others', so one turn may take several batches.
+        self._quiet = len(self._queue) + self._quiet <= 1
         enough = self.waiting_records - _BATCH_RECORDS
         while self._queue and self.waiting_records > enough:
             batch = self._take_batch()
@@ -76,6 +88,7 @@ class Batcher:
                 else:
                     waiting.scores.set_result(result)
         self.last_finished = perf_counter()
-        self._scheduled = bool(self._queue)
-        if self._scheduled:
-            self._loop.call_soon(self._score_next)
+        self._scheduled = False
+        if self._queue:
+            self._quiet = False
+            self._schedule()

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import secrets
+import sys
 import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
@@ -31,6 +32,8 @@ from service.trials import Trials
 
 SNAPSHOT_SECONDS = 0.25
 _FIRST_LOAD_SECONDS = 20.0
+# How long the loop may wait for the GIL while another thread loads a version or answers an admin.
+_GIL_TURN_SECONDS = 0.0002
 
 
 class Engine:
@@ -97,6 +100,7 @@ class Engine:
         for thread in threads:
             thread.start()
         await asyncio.to_thread(self.follower.settled.wait, _FIRST_LOAD_SECONDS)
+        sys.setswitchinterval(_GIL_TURN_SECONDS)
         gc.freeze()  # Later collections then skip everything that the imports made.
         tasks = [asyncio.create_task(work) for work in (self.trials.run(), self._keep_statistics())]
         try:
@@ -129,7 +133,7 @@ class Engine:
         self.tally.stage_seconds["decode"] += time.perf_counter() - started
         pieces = []
         for part in parts:
-            pieces.append(await self.batcher.submit(model, role, part))
+            pieces.append(await self.batcher.score(model, role, part))
         probabilities = pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0), *pieces])
 
         now = time.time_ns() // 1_000_000

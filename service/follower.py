@@ -3,6 +3,7 @@
 import os
 import secrets
 import socket
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -24,6 +25,12 @@ _RETRY_SECONDS = 5.0
 _log = structlog.get_logger()
 
 
+def _yield_to_requests() -> None:
+    """Linux keeps a priority for each thread."""
+    if sys.platform == "linux":
+        os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), 10)
+
+
 class Follower(threading.Thread):
     def __init__(
         self,
@@ -40,7 +47,7 @@ class Follower(threading.Thread):
         self._store, self._device, self._load, self._tally = store, device, load, tally
         self._statistics = statistics
         # Loading has its own thread, so that the heartbeat goes on meanwhile.
-        self._loader = ThreadPoolExecutor(1, "loader")
+        self._loader = ThreadPoolExecutor(1, "loader", _yield_to_requests)
         self._loads: dict[str, Future[Model | str]] = {}
         self._retry_at = 0.0
         self._problem = "The model is loading."

@@ -23,7 +23,15 @@ _SMALL_BODY_BYTES = MEGABYTE
 _BODY_SECONDS = 30
 # Large bodies in hand may add up to this many times the largest one allowed.
 _LARGE_BODIES = 4
-_OPEN_PATHS = {"/healthz", "/readyz", "/metrics", "/docs", "/v2/health/live", "/v2/health/ready"}
+_OPEN_PATHS = {
+    "/healthz",
+    "/readyz",
+    "/metrics",
+    "/docs",
+    "/openapi.json",
+    "/v2/health/live",
+    "/v2/health/ready",
+}
 _log = structlog.get_logger()
 
 

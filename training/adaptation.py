@@ -1,13 +1,11 @@
 """Fitting without tuning: validation rows choose the regularisation."""
 
 import copy
-from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import NamedTuple
 
 from model_store.compiled import Doubles
-from model_store.recipe import FitSettings, Recipe
+from model_store.recipe import Recipe
 from training.data.rows import Rows, Shards, join_rows
 from training.distillation import Ensemble, Family, distil
 from training.fitting import Fitter, History
@@ -26,11 +24,17 @@ _LARGEST_REFITTED_ROWS = 500_000
 @dataclass
 class Fitted:
     model: ClickModel
-    settings: FitSettings
     # The model itself or, if that has learned from the validation rows, its twin that has not.
     validated: ClickModel
     # What a distilled model's teachers, before they saw the validation rows, made of them.
     teachers_logits: Doubles | None = None
+
+
+class _Found(NamedTuple):
+    model: ClickModel
+    fitter: Fitter
+    history: History
+    level: str
 
 
 def architecture_for(recipe: Recipe, fields: int) -> Architecture:
@@ -62,12 +66,15 @@ def _is_small(architecture: Architecture, fitter: Fitter) -> bool:
 def _candidates(architecture: Architecture, fitter: Fitter, small: bool) -> dict[str, Fitter]:
     """Fitters with every unset setting filled in, the likeliest first."""
     rows = fitter.train.size
+    levels: dict[str, tuple[float, ...]]
     if not backbone_of(architecture.model).normalised:
         levels = {"strong": (1e-2, 20 / rows, 1e-5, 5.0), "light": (1e-2, 2 / rows, 1e-5, 1.0)}
     elif small:
         levels = {"strong": (3e-3, 1e-3, 3e-3, 20.0), "light": (3e-3, 5e-3, 3e-5, 3.0)}
     else:
         levels = {"scaled": (3e-3, min(300 / rows, 3e-3), min(200 / rows, 1e-3), 10.0)}
+    if fitter.parent:  # Large steps would undo what it knows.
+        levels = {level: (rate / 3, *others) for level, (rate, *others) in levels.items()}
     given = fitter.settings.model_dump(exclude_none=True)
     order = list(levels)[:: 1 if rows < 100_000 else -1]
     filled = {
@@ -80,6 +87,8 @@ def _candidates(architecture: Architecture, fitter: Fitter, small: bool) -> dict
 
 
 def _start(architecture: Architecture, fitter: Fitter) -> ClickModel:
+    if fitter.parent:
+        return copy.deepcopy(fitter.parent)
     return backbone_of(architecture.model).pretrained(architecture, fitter)
 
 
@@ -90,10 +99,9 @@ def fit_once(architecture: Architecture, fitter: Fitter) -> ClickModel:
     return model
 
 
-def _refit(
-    start: Callable[[Fitter], ClickModel], model: ClickModel, epochs: float, fitter: Fitter
-) -> ClickModel:
+def _refit(best: _Found) -> ClickModel:
     """Learn from the validation rows too, which in a log with times are the latest."""
+    model, fitter, epochs = best.model, best.fitter, best.history.best_epoch
     same_steps = fitter.varied(batch_size=fitter.batch_size)
     if epochs <= 1 or fitter.train.size > _LARGEST_REFITTED_ROWS:
         rate = (fitter.settings.learning_rate or 0) / 3
@@ -101,27 +109,9 @@ def _refit(
         again = replace(same_steps.varied(learning_rate=rate), train=Shards.of(fitter.valid))
     else:
         again = replace(same_steps, train=fitter.train + Shards.of(fitter.valid))
-        model = start(fitter)
+        model = _start(model.architecture, fitter)
     again.fit(model, "with the validation rows", epochs)
     return model
-
-
-def fit_then_refit(
-    start: Callable[[Fitter], ClickModel], fitter: Fitter, own_validation: bool
-) -> Fitted:
-    model = start(fitter)
-    history = fitter.fit(model, "warm start")
-    refit = own_validation and fitter.settings.adapt
-    return Fitted(
-        _refit(start, model, history.best_epoch, fitter) if refit else model, fitter.settings, model
-    )
-
-
-class _Found(NamedTuple):
-    model: ClickModel
-    fitter: Fitter
-    history: History
-    level: str
 
 
 def _search(
@@ -149,7 +139,7 @@ def _family(found: _Found) -> Family:
 
 def _taught(architecture: Architecture, fitter: Fitter, own_validation: bool) -> Fitted:
     fields = len(fitter.layout.schema.fields)
-    plain = fitter.varied(**dict.fromkeys(_SEARCHED))
+    plain = replace(fitter.varied(**dict.fromkeys(_SEARCHED)), parent=None)
     wide = Recipe(model="ipnn", width=min(max(320 // fields, 4), 32), network={"dropout": 0.2})
     products, linear = (
         _search(architecture_for(each, fields), plain) for each in (wide, Recipe(model="lr"))
@@ -162,15 +152,19 @@ def _taught(architecture: Architecture, fitter: Fitter, own_validation: bool) ->
 
     work = served.history.step * served.fitter.batch_size * _inputs(architecture, fitter)
     rounds = min(int(_WORK_FOR_TEACHERS / work), _MAX_ROUNDS)
-    networks = [products, linear, served] if rounds else [products, linear]
-    ensemble = Ensemble([*map(_family, networks), Family(fit_trees, [Trees(fitter)])], fitter.valid)
+    # A warm start's model alone knows the earlier logs, so it teaches whatever it costs.
+    networks = [products, linear, served] if rounds or fitter.parent else [products, linear]
+    families = [*map(_family, networks), Family(fit_trees, [Trees(fitter)])]
+    if parent := fitter.parent:
+        families.append(Family(lambda *_: parent, [parent]))
+    ensemble = Ensemble(families, fitter.valid)
     rows = join_rows([*fitter.train, *[fitter.valid] * own_validation])
     ensemble.add_rounds(rows, max(rounds, 1), fitter.seed)
     student = copy.deepcopy(served.model)
     distil(ensemble, student, rows, served.fitter)
     if own_validation:
-        return Fitted(student, served.fitter.settings, served.model, ensemble.validation_logits())
-    return Fitted(student, served.fitter.settings, student)
+        return Fitted(student, served.model, ensemble.validation_logits())
+    return Fitted(student, student)
 
 
 def fit_adaptively(architecture: Architecture, fitter: Fitter, own_validation: bool) -> Fitted:
@@ -179,9 +173,4 @@ def fit_adaptively(architecture: Architecture, fitter: Fitter, own_validation: b
     if adapt and small and backbone_of(architecture.model).normalised:
         return _taught(architecture, fitter, own_validation)
     best = _search(architecture, fitter, small)
-    model = best.model
-    if adapt and own_validation:
-        model = _refit(
-            partial(_start, model.architecture), model, best.history.best_epoch, best.fitter
-        )
-    return Fitted(model, best.fitter.settings, best.model)
+    return Fitted(_refit(best) if adapt and own_validation else best.model, best.model)

@@ -36,6 +36,7 @@ class History:
     """How a fit went."""
 
     title: str
+    settings: dict[str, Any]
     curve: list[dict[str, float]] = field(default_factory=list)
     best_epoch: float = 0.0
     best_score: float = math.inf
@@ -63,6 +64,8 @@ class Fitter:
     progress: Progress
     seed: int
     checkpoints: Path | None = None
+    # In a warm start, the model to go on from.
+    parent: ClickModel | None = None
     deadline: float = math.inf
     histories: list[History] = field(default_factory=list)
     stages: Iterator[int] = field(default_factory=count)
@@ -180,7 +183,9 @@ class Fitter:
             self.checkpoints and self.checkpoints / f"checkpoint-{seed}",
             {"model": model, "average": average.model, "best": best, "stepper": stepper},
         )
-        history = History(**checkpoint.restore() or {"title": title})
+        history = History(
+            **checkpoint.restore() or {"title": title, "settings": settings.model_dump()}
+        )
         if history.step:
             self.say(f"{title}: resuming at epoch {history.step / per_epoch:.2f}.")
         batches, norm_rows = self._batches(seed, history.step), self.train.sample(_NORM_ROWS)

@@ -19,6 +19,7 @@ from model_store.bundle import Metrics
 from model_store.compiled import Doubles
 from model_store.errors import UserError
 from model_store.files import replacing
+from model_store.impressions import JOINED_LABEL
 from model_store.recipe import Recipe
 from model_store.schema import fold_name
 from model_store.scorer import Scorer
@@ -98,6 +99,11 @@ def evaluate_files(scorer: Scorer, paths: list[Path], recipe: Recipe) -> Metrics
 
     def score(batch: Batch) -> tuple[Doubles, Outcomes]:
         schema = scorer.bundle.schema
+        if schema.label == JOINED_LABEL:  # Trained on feedback; logs still have their own label.
+            trained = scorer.bundle.manifest.recipe
+            schema = schema.model_copy(
+                update={"label": trained.label or "", "impressions": trained.impressions}
+            )
         label, impressions = find_label(batch.table.column_names, recipe, schema)
         schema = schema.model_copy(update={"label": label, "impressions": impressions})
         outcomes = read_outcomes(batch, schema, recipe)

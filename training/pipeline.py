@@ -32,7 +32,7 @@ from training.importance import permutation_importance
 from training.machine import set_up_torch
 from training.metrics import reliability, summarise
 from training.progress import Progress
-from training.warm_start import fit_from
+from training.warm_start import warm_model
 
 
 @dataclass
@@ -99,7 +99,6 @@ def _manifest(
         metrics=metrics,
         details={
             "architecture": model.architecture.model_dump(),
-            "fit": fitted.settings.model_dump(),
             "fits": [asdict(history) for history in fitter.histories],
             "reliability": curves.get("test") or curves["valid"],
             "importance": permutation_importance(fitted.validated, data.schema, data.valid),
@@ -130,14 +129,16 @@ def build_bundle(
         recipe = with_model(recipe, pick)
     architecture = architecture_for(recipe, len(data.schema.fields))
     progress.say(f"Training {architecture.title} on {device.type}.")
-    fitted = (
+    lineage = data.division.lineage
+    if (
         inputs.rival
-        and data.division.lineage.parent
-        and fit_from(inputs.rival, data, recipe, fitter)
-    )
-    if not fitted:
-        data.division.lineage.parent = None
-        fitted = fit_adaptively(architecture, fitter, data.own_validation)
+        and lineage.parent
+        and (parent := warm_model(inputs.rival, data, recipe, progress.say))
+    ):
+        fitter.parent, architecture = parent.to(device), parent.architecture
+    else:
+        lineage.parent = None
+    fitted = fit_adaptively(architecture, fitter, data.own_validation)
     seen = data.division.fitted_before
     if fitted.model is not fitted.validated:
         seen = np.union1d(seen, data.division.hashes[data.division.rows(VALID)])

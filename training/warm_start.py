@@ -1,16 +1,16 @@
 """Training on from an earlier version's weights."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 
 from model_store import bundle as files
 from model_store.bundle import Bundle
 from model_store.lookup import find_rows
-from model_store.recipe import FitSettings, Recipe
-from training.adaptation import Fitted, fit_then_refit
+from model_store.recipe import Recipe
 from training.bundling import load_model
 from training.data.prepare import Prepared
-from training.fitting import Fitter
 from training.model import ClickModel
 
 NETWORK_SETTINGS = ("model", "refine", "width", "first_order", "network", "frnet")
@@ -33,7 +33,9 @@ def carry_over(parent: Bundle, data: Prepared) -> ClickModel:
     return model
 
 
-def fit_from(parent: Bundle, data: Prepared, recipe: Recipe, fitter: Fitter) -> Fitted | None:
+def warm_model(
+    parent: Bundle, data: Prepared, recipe: Recipe, say: Callable[[str], None]
+) -> ClickModel | None:
     """None if the parent's weights do not fit the new fields or network."""
     before = parent.manifest.recipe
     shapes = [
@@ -43,19 +45,8 @@ def fit_from(parent: Bundle, data: Prepared, recipe: Recipe, fitter: Fitter) -> 
     if shapes[0] != shapes[1] or any(
         getattr(before, name) != getattr(recipe, name) for name in NETWORK_SETTINGS
     ):
-        fitter.say(
-            f"The fields or the network differ from {parent.version}'s, so this is a cold start."
-        )
+        say(f"The fields or the network differ from {parent.version}'s, so this is a cold start.")
         return None
     parent.verify()
-    fitter.say(f"Going on from the weights of {parent.version}.")
-    # What the parent's search chose stands in for whatever this run leaves unset.
-    chosen = (
-        parent.manifest.details["fit"]
-        | recipe.fit.model_dump(exclude_none=True)
-        | {"bfloat16": recipe.fit.bfloat16}
-    )
-    fitter = fitter.varied(**FitSettings(**chosen).model_dump())
-    return fit_then_refit(
-        lambda _: carry_over(parent, data).to(fitter.device), fitter, data.own_validation
-    )
+    say(f"Going on from the weights of {parent.version}.")
+    return carry_over(parent, data)

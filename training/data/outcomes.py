@@ -64,6 +64,8 @@ def find_label(columns: list[str], recipe: Recipe, base: Schema | None) -> tuple
         label = found[0]
     if recipe.impressions:
         return label, column_named(recipe.impressions, columns, "impressions")
+    if base and base.impressions and fold_name(label) == fold_name(base.label):
+        return label, named.get(fold_name(base.impressions))
     counted = [name for name in columns if plain_name(name) in _IMPRESSIONS]
     return label, counted[0] if counted and plain_name(label) == "clicks" else None
 

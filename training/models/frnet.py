@@ -75,14 +75,14 @@ class JointAttention(nn.Module):
 
 
 def _mix(queries: Tensor, keys: Tensor, weigh: Callable[[Tensor], Tensor]) -> Tensor:
-    """Two queries for each of the keys (B, F, width), which are the values too: (B * F, 2 * width)."""
+    """Two queries for each key (B, F, width); keys are the values too. Gives (B * F, 2 * width)."""
     fields, width = int(keys.shape[1]), int(keys.shape[2])
     scores = queries.reshape(-1, 2 * fields, width) @ keys.transpose(1, 2)
     return (weigh(scores) @ keys).reshape(-1, 2 * width)
 
 
 class FoldedFRNet(nn.Module):
-    """The same function in operations that ONNX Runtime does well: none broadcasts over a short axis.
+    """The same function without broadcasts over a short axis, which ONNX Runtime does slowly.
 
     Each embedding gets a last entry of 1. That carries the biases, and it makes the weighted sum
     of the values return the softmax's denominator as well. So where no score can overflow, a plain

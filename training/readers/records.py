@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 
 from model_store.arrow_cells import texts_of
@@ -24,7 +25,7 @@ SPARSE_LINE = re.compile(r"[+-]?[\d.]+([ \t]+(\d+:){1,2}[\d.eE+-]+)+\s*(#.*)?")
 Record = dict[str, Any]
 
 
-def _place(lines: list[int], row: int) -> str:
+def _place(lines: np.ndarray, row: int) -> str:
     return f"line {lines[row]}"
 
 
@@ -49,7 +50,7 @@ def _to_table(source: Source, records: list[Record]) -> pa.Table:
 def _read(source: Source, parse: Callable[[str], Record], *, weighted: bool) -> Iterator[Batch]:
     def batch() -> Batch:
         table = _to_table(source, records)
-        return Batch(source.path, table, partial(_place, lines), True, weighted)
+        return Batch(source.path, table, partial(_place, np.array(lines)), True, weighted)
 
     records: list[Record] = []
     lines: list[int] = []
