@@ -9,6 +9,7 @@ from pyarrow import types
 
 from model_store.compiled import Ints
 from model_store.json_cells import values_to_cells
+from model_store.normalising import normalised
 from model_store.values import ARRAY_MARK, ITEM_BREAK, LEFT_OUT, OBJECT_MARK, Cells
 
 
@@ -52,7 +53,7 @@ def cells_of(columns: Sequence[pa.Array]) -> Cells:
         if column.null_count:
             starts[position, column.is_null().to_numpy(zero_copy_only=False)] = -LEFT_OUT
         size += len(texts[-1])
-    return Cells(np.concatenate(texts), starts.T.copy(), ends.T.copy())
+    return normalised(Cells(np.concatenate(texts), starts.T.copy(), ends.T.copy()))
 
 
 def texts_of(cells: Cells) -> pa.Array:

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from model_store.compiled import Bytes, Int, IntMatrix, Ints, helper, kernel
+from model_store.normalising import normalised
 from model_store.values import ARRAY_MARK, ITEM_BREAK, LEFT_OUT, OBJECT_MARK, REPEATED, Cells
 
 # Stands for a key that the record does not have.
@@ -152,9 +153,9 @@ def to_cells(
     """
     text = np.frombuffer(_encode(rows), np.uint8)
     data, starts, ends, sent, depths = _split(text, np.array(sizes), field_of_key, fields)
-    return Cells(data, starts, ends), sent, depths
+    return normalised(Cells(data, starts, ends)), sent, depths
 
 
 def values_to_cells(values: Sequence[Any]) -> Cells:
-    """One column of cells, which lie in `data` one after another."""
+    """One column of cells."""
     return to_cells([(), *zip(values, strict=True)], [len(values)], np.zeros(1, np.int64), 1)[0]

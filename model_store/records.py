@@ -62,13 +62,10 @@ class KeyLayout:
     def __init__(self, encoder: Encoder, other_keys: Sequence[str] = ()) -> None:
         self.encoder = encoder
         self.other_keys = list(other_keys)
-        served = {
-            field.name: position
-            for position, field in enumerate(encoder.schema.fields)
-            if field.serving_value is None
-        }
+        served = [field.name for field in encoder.schema.request_fields]
         self.keys = [*served, *other_keys]
-        folded = {fold_name(name): position for name, position in served.items()}
+        places = {field.name: place for place, field in enumerate(encoder.schema.fields)}
+        folded = {fold_name(name): places[name] for name in served}
         self.field_of_key = np.array([folded.get(fold_name(key), UNUSED) for key in self.keys])
         self.fields = len(encoder.schema.fields)
         self.unused: list[int] = np.flatnonzero(self.field_of_key == UNUSED).tolist()

@@ -53,6 +53,8 @@ class Column(Strict):
 
 class Field(Column):
     name: str
+    # Its place among the log's columns, which is the order that clients tend to send.
+    column: int = 0
     optional: bool = False
     # A number, boolean or time is a blend of the rows of the two knots around it.
     knots: list[float] = []
@@ -91,7 +93,8 @@ class Schema(Strict):
 
     @property
     def request_fields(self) -> list[Field]:
-        return [field for field in self.fields if field.serving_value is None]
+        served = (field for field in self.fields if field.serving_value is None)
+        return sorted(served, key=lambda field: field.column)
 
     @property
     def first_rows(self) -> list[int]:

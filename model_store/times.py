@@ -14,6 +14,7 @@ _COMPACT = {"yymmddhh": "%y%m%d%H", "yyyymmdd": "%Y%m%d"}
 # Epoch seconds reach this in the year 5138; epoch milliseconds passed it in 1973.
 _LARGEST_SECONDS = 1e11
 _LONGEST_TEXT = 64
+_SPREADSHEET_DAYS_TO_1970 = 25569
 
 
 def _zone(name: str | None, offset: int | None) -> int:
@@ -54,16 +55,27 @@ def _parse(text: str, format: TimeFormat | None) -> tuple[float, int]:
         return np.nan, NOT_A_TIME
 
 
+def _read_short(number: float, format: TimeFormat | None) -> tuple[float, int]:
+    """A number that as epoch seconds would lie around 1970 is more likely a date."""
+    if format in _COMPACT:
+        return _parse(f"{number:08.0f}", format)
+    if 20_000 <= number <= 80_000:  # A spreadsheet's count of days, from 1954 to 2119
+        return round((number - _SPREADSHEET_DAYS_TO_1970) * 86400), KNOWN
+    if 19e6 <= number < 21e6 and (date := _parse(f"{number:.0f}", "yyyymmdd"))[1] == KNOWN:
+        return date
+    return number, KNOWN
+
+
 def read_times(
     cells: Cells, column: int, numbers: Doubles, status: Bytes, format: TimeFormat | None
 ) -> None:
     """Turn a column that was read as numbers into epoch seconds, in place."""
-    if format in _COMPACT:
-        compact = np.flatnonzero(np.abs(numbers) < 1e8)
-        distinct, which = np.unique(numbers[compact], return_inverse=True)
-        if len(distinct):
-            parsed = np.array([_parse(f"{number:08.0f}", format) for number in distinct])
-            numbers[compact], status[compact] = parsed[which].T
+    short = np.flatnonzero(np.abs(numbers) < 1e8)
+    if len(short):
+        distinct, which = np.unique(numbers[short], return_inverse=True)
+        numbers[short], status[short] = np.array([_read_short(n, format) for n in distinct])[
+            which
+        ].T
     for _ in ("milliseconds", "microseconds", "nanoseconds"):
         finer = np.abs(numbers) >= _LARGEST_SECONDS
         if not finer.any():

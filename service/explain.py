@@ -61,7 +61,7 @@ async def explain(model: Model, body: bytes) -> dict[str, Any]:
             scores = _without_each_field(model, encoded, record)
             effects = to_logits(scores[:1]) - to_logits(scores[1:])
             fields = []
-            for at, field in enumerate(schema.fields):
+            for at, field in sorted(enumerate(schema.fields), key=lambda each: each[1].column):
                 if field.serving_value is not None:
                     continue
                 status, own = encoded.status[record, at], (record, slice(slots[at], slots[at + 1]))

@@ -16,6 +16,7 @@ from model_store.encoder import Encoder, ValueReader
 from model_store.errors import UserError
 from model_store.json_cells import values_to_cells
 from model_store.lookup import build_index
+from model_store.normalising import normal_text
 from model_store.schema import Field, Schema
 from model_store.scorer import encode_records
 from training.data.encoding import encode_batch
@@ -53,6 +54,7 @@ def encoder_of(*fields, known=("a", "b", "c", "1", "2")):
         (True, "true", "TRUE"),
         (-5, "-5.0"),
         (1.5, "1.5"),
+        ("S\u00e3o Paulo", "Sa\u0303o\u00a0Paulo"),
         (2**64 - 1, str(2**64 - 1)),
     ],
 )
@@ -96,7 +98,7 @@ def test_numbers_parse_as_python_does(number):
 @given(st.lists(st.text(st.characters(codec="utf-8", exclude_characters="\x1d\x1e"))))
 def test_any_text_survives_the_cutting(texts):
     cells = values_to_cells(texts)
-    assert [cells.text(row, 0) for row in range(len(texts))] == texts
+    assert [cells.text(row, 0) for row in range(len(texts))] == list(map(normal_text, texts))
 
 
 @pytest.mark.parametrize("gap", [None, "", " ", "NULL", "NA", "\\N", "nan", "n/a"])
@@ -125,6 +127,7 @@ def test_words_are_not_numbers(word):
         ("21.10.2014 12:00", None),
         ("10/21/2014 12:00", None),
         (14102112, "yymmddhh"),
+        (41933.5, None),
     ],
 )
 def test_times_are_the_same_in_any_zone(value, format, zone, monkeypatch):

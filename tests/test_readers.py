@@ -58,6 +58,11 @@ def test_other_encodings_are_named_or_refused(tmp_path, encoding):
         read(tmp_path, CLEAN.encode(encoding))
 
 
+def test_dots_part_thousands_only_beside_decimal_commas(tmp_path):
+    assert read(tmp_path, "click;item;price\n1;6.203;1.234,5\n") == [("1", "6203", "1234.5")]
+    assert read(tmp_path, "click;item;price\n1;9,5,1;1.234\n") == [("1", "9,5,1", "1.234")]
+
+
 def test_compressed_parquet(tmp_path):
     pq.write_table(
         pa.table({"click": [1], "item": pa.array(["a"]).dictionary_encode(), "price": [None]}),

@@ -22,6 +22,7 @@ from training.bundling import load_model
 from training.data.inputs import Inputs
 from training.data.outcomes import Outcomes
 from training.data.prepare import prepare
+from training.data.vocabulary import values_of
 from training.gate import judge
 from training.starter import train_starter
 from training.synthetic import shop
@@ -162,6 +163,10 @@ def test_a_warm_start_keeps_known_rows_and_knots_and_retires_idle_values(store, 
         )
         return data, carry_over(parent, data)
 
+    def country_values(data):
+        place = [field.name for field in data.schema.fields].index("country")
+        return set(values_of(data.vocabulary, place).to_pylist())
+
     def vectors(model, encoder, rows):
         return model.embed(*map(torch.as_tensor, encode_records(encoder, rows)[:2]))
 
@@ -171,13 +176,8 @@ def test_a_warm_start_keeps_known_rows_and_knots_and_retires_idle_values(store, 
         vectors(model, data.encoder, rows),
         vectors(load_model(parent), Scorer(parent).encoder, rows),
     )
-    assert {"new", "c0"} <= set(data.vocabulary["value"].to_pylist())
-    assert (
-        encode_records(carried(retire_after=1)[0].encoder, [records[0] | {"country": "c0"}]).status[
-            0, -1
-        ]
-        == 2
-    )
+    assert {"new", "c0"} <= country_values(data)
+    assert "c0" not in country_values(carried(retire_after=1)[0])
 
 
 def test_a_job_never_undoes_a_rollback(store, next_day, monkeypatch):

@@ -66,6 +66,12 @@ def test_the_seed_decides_the_model(log, store):
     assert store.state().serving.active == "v1"
 
 
+def test_the_order_of_columns_does_not(log, store, tmp_path):
+    table = pa.csv.read_csv(log)
+    train(parquet(tmp_path / "reversed", table.select(table.column_names[::-1])), store.root)
+    assert weights_of(store.root, "v3") == weights_of(store.root, "v1")
+
+
 def test_an_interrupted_run_resumes_to_the_same_model(log, store, monkeypatch):
     monkeypatch.setattr(checkpoint, "_INTERVAL_SECONDS", 0)
     monkeypatch.setattr(checkpoint, "_TIME_SHARE", 1e9)

@@ -66,15 +66,12 @@ def _is_small(architecture: Architecture, fitter: Fitter) -> bool:
 def _candidates(architecture: Architecture, fitter: Fitter, small: bool) -> dict[str, Fitter]:
     """Fitters with every unset setting filled in, the likeliest first."""
     rows = fitter.train.size
-    levels: dict[str, tuple[float, ...]]
     if not backbone_of(architecture.model).normalised:
         levels = {"strong": (1e-2, 20 / rows, 1e-5, 5.0), "light": (1e-2, 2 / rows, 1e-5, 1.0)}
     elif small:
         levels = {"strong": (3e-3, 1e-3, 3e-3, 20.0), "light": (3e-3, 5e-3, 3e-5, 3.0)}
     else:
         levels = {"scaled": (3e-3, min(300 / rows, 3e-3), min(200 / rows, 1e-3), 10.0)}
-    if fitter.parent:  # Large steps would undo what it knows.
-        levels = {level: (rate / 3, *others) for level, (rate, *others) in levels.items()}
     given = fitter.settings.model_dump(exclude_none=True)
     order = list(levels)[:: 1 if rows < 100_000 else -1]
     filled = {

@@ -16,12 +16,12 @@ from model_store.errors import UserError
 from model_store.recipe import Recipe
 from model_store.retention import prune_leftovers
 from model_store.rollout import Rollout
-from model_store.scorer import Scorer, to_probabilities
+from model_store.scorer import Scorer
 from model_store.store import Store
 from training import distributed
 from training.adaptation import Fitted, architecture_for, fit_adaptively
+from training.assessment import assess
 from training.bundling import write_bundle
-from training.calibration import calibrate
 from training.comparison import compare_models, with_model
 from training.data.inputs import Inputs
 from training.data.prepare import Prepared, prepare
@@ -30,7 +30,6 @@ from training.fitting import Fitter
 from training.forgetting import RowLayout
 from training.importance import permutation_importance
 from training.machine import set_up_torch
-from training.metrics import reliability, summarise
 from training.progress import Progress
 from training.warm_start import warm_model
 
@@ -67,28 +66,10 @@ def _with_interactions(recipe: Recipe, store: Store) -> Recipe:
 def _manifest(
     data: Prepared, recipe: Recipe, fitted: Fitted, fitter: Fitter, **identity: Any
 ) -> Manifest:
-    model, sample = fitted.model, data.train.sample(20_000)
-    final = {name: (model.logits(rows), outcomes) for name, (rows, outcomes) in data.held.items()}
-    on_train, rate = (model.logits(sample), sample.outcomes), recipe.negative_rate
-    held = reported = final["valid"]
-    if fitted.validated is not model:
-        held = reported = fitted.validated.logits(data.valid), held[1]
-    if fitted.teachers_logits is not None:
-        held = fitted.teachers_logits, held[1]
-    calibration = calibrate(held, final["valid"], on_train, rate)
-    scores = {name: to_probabilities(logits, calibration) for name, (logits, _) in final.items()}
-    if (
-        fitted.validated is not model
-    ):  # Validation figures must be of a model that has not seen the rows.
-        twin_on_train = fitted.validated.logits(sample), sample.outcomes
-        scores["valid"] = to_probabilities(
-            reported[0], calibrate(reported, reported, twin_on_train, rate)
-        )
-    metrics, curves = {}, {}
-    for name, (_, outcomes) in final.items():
-        if outcomes.weights.any():
-            scored = scores[name], outcomes.before_sampling(rate)
-            metrics[name], curves[name] = summarise(*scored), reliability(*scored)
+    model, (calibration, metrics, reliability) = (
+        fitted.model,
+        assess(fitted, data, recipe.negative_rate),
+    )
     return Manifest(
         created=datetime.now(UTC),
         model=model.architecture.title,
@@ -100,7 +81,7 @@ def _manifest(
         details={
             "architecture": model.architecture.model_dump(),
             "fits": [asdict(history) for history in fitter.histories],
-            "reliability": curves.get("test") or curves["valid"],
+            "reliability": reliability,
             "importance": permutation_importance(fitted.validated, data.schema, data.valid),
         },
         **identity,

@@ -11,6 +11,7 @@ from model_store import bundle as files
 from model_store.bundle import Bundle
 from model_store.errors import UserError
 from model_store.files import replacing
+from model_store.normalising import normal_text
 from training.data.vocabulary import read_vocabulary
 from training.export import self_contained
 
@@ -22,7 +23,7 @@ def _describe_fields(bundle: Bundle) -> list[dict[str, object]]:
     for at, (field, slot, row) in enumerate(
         zip(schema.fields, schema.first_slots, schema.first_rows, strict=False)
     ):
-        described = field.model_dump(exclude_defaults=True, exclude={"example"})
+        described = field.model_dump(exclude_defaults=True, exclude={"example", "column"})
         described |= {"first_slot": slot, "slots": field.slots, "first_row": row}
         if field.has_vocabulary and not field.shares:
             places = np.flatnonzero(owners == at)
@@ -34,7 +35,7 @@ def _describe_fields(bundle: Bundle) -> list[dict[str, object]]:
 
 def canonical_text(value: str) -> str:
     """The plainest of the spellings that share a stored value's key."""
-    value = value.strip("".join(map(chr, range(33))))
+    value = normal_text(value).strip("".join(map(chr, range(33))))
     if value.lower() in ("true", "false"):
         return value.lower()
     return re.sub(r"^(-?(0|[1-9]\d*))\.0+$", r"\1", value)

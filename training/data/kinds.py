@@ -32,7 +32,7 @@ _DATE = r"\d{1,4}[-/. ]+(\d{1,2}|[A-Za-z]{3,9})[-/., ]+\d{1,4}|^[A-Za-z]{3,9}\.?
 # Thousands separators, decimal commas, currencies, percentages and accountants' negatives.
 _DRESSED_NUMBER = (
     r"^[(+\x{2212}-]?\p{Sc}?\s?[+-]?(\d{1,3}([,.'\x{2019} \x{a0}\x{202f}]\d{3})+|\d+)([.,]\d+)?"
-    r"[\s\x{a0}]?[%\p{Sc})-]?( \(thousands\?\))?$"
+    r"[\s\x{a0}]?[%\p{Sc})-]?$"
 )
 
 # A column's type, or None to ignore it, and the reason.
@@ -185,6 +185,9 @@ def _time(sample: Sample) -> Column | None:
     seconds, status = _time_status(sample, format)
     readable = (status == KNOWN) | (status == AMBIGUOUS_DATE)
     if numeric and not format:
+        # Small numbers are durations or counts, unless the name says that they are dates.
+        dated = {"date", "datetime", "timestamp"}.intersection(words)
+        readable &= bool(dated) or np.nanmedian(sample.read(AS_NUMBER)[1]) > 1e8
         readable &= (seconds > 3e8) & (seconds < 4.2e9)
     return Column(type="time", format=format) if readable.mean() > 0.9 else None
 

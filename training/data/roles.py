@@ -16,11 +16,13 @@ from training.data.integers import name_words
 from training.data.kinds import Sample, Verdict
 from training.data.log import Log
 from training.data.outcomes import find_label, join_outcomes, plain_name, read_outcomes
+from training.readers.batch import column_named
 
 _SAMPLE_ROWS = 50_000
 _DEFAULT_BUCKETS = 1 << 18
 _MAX_FIELDS = 1000
 # Names as their words, joined.
+_HISTORY_WORDS = {"history", "hist", "sequence", "seq"}
 _EVENT_TIMES = (
     *("eventtime", "eventtimestamp", "eventts", "impressiontime", "requesttime", "timestamp"),
     *("ts", "time", "datetime", "hour", "date", "dt", "day"),
@@ -60,15 +62,15 @@ def _completed(column: Column, sample: Sample) -> Column:
     return column
 
 
-def _share_vocabularies(fields: list[Field], samples: dict[str, Sample], log: Log) -> None:
-    """A history uses the vocabulary of the one category field that its items come from."""
+def _share_vocabularies(fields: list[Field], samples: dict[str, Sample]) -> None:
+    """A history uses the vocabulary of the one category field that its sample's items come from."""
     categories = {field.name: field for field in fields if field.type == "category"}
     for field in (field for field in fields if field.type == "list"):
         if field.shares:
-            field.shares = log.name(field.shares, f"shared by {field.name}")
-            if field.shares not in categories:
-                raise UserError(f"{field.name!r} can share only a category field's embeddings.")
-        elif {"history", "hist", "sequence", "seq"}.intersection(name_words(field.name)):
+            field.shares = column_named(
+                field.shares, list(categories), f"a category for {field.name!r} to share"
+            )
+        elif samples and _HISTORY_WORDS.intersection(name_words(field.name)):
             items = kinds.item_keys(samples[field.name], field)
             owners = [
                 name
@@ -84,96 +86,114 @@ def _find_event_time(log: Log, recipe: Recipe, schema: Schema, samples: dict[str
     elif recipe.time:
         schema.time = log.name(recipe.time, "the event time")
     elif recipe.time is None:
-        times = {
-            plain_name(field.name): field.name for field in schema.fields if field.type == "time"
-        }
-        named = (times[name] for name in _EVENT_TIMES if name in times)
-        schema.time = next((name for name in named if samples[name].filled.all()), None)
+        times = {plain_name(field.name) for field in schema.fields if field.type == "time"}
+        complete = {plain_name(name): name for name, each in samples.items() if each.filled.all()}
+        named = (complete.get(name) for name in _EVENT_TIMES if name in times)
+        schema.time = next(filter(None, named), None)
     if schema.time:
-        formats = [field.format for field in schema.fields if field.name == schema.time]
+        formats = [
+            field.format
+            for field in schema.fields
+            if fold_name(field.name) == fold_name(schema.time)
+        ]
         schema.time_format = formats[0] if formats else kinds.time_format(samples[schema.time])
+
+
+class _Chooser:
+    """What the settings, and the version whose fields are kept, say about each column."""
+
+    def __init__(self, log: Log, recipe: Recipe, base: Schema | None) -> None:
+        self.log, self.has_base = log, base is not None
+        self.inherited = {fold_name(field.name): field for field in base.fields} if base else {}
+        self.configured = {fold_name(name): how for name, how in recipe.columns.items()}
+        self.optional = set(map(fold_name, recipe.optional))
+        self.fixed = {fold_name(name): str(value) for name, value in recipe.training_only.items()}
+        for name in [*recipe.columns, *recipe.keep, *recipe.optional, *recipe.training_only]:
+            # Inherited settings may speak of columns that a later log lacks.
+            ignored = self.configured.get(fold_name(name)) == "ignore"
+            if not (base and (ignored or fold_name(name) in self.inherited or name in recipe.keep)):
+                log.name(name, "named in the settings")
+
+    def judge(self, sample: Sample) -> Verdict:
+        how, known = (
+            self.configured.get(fold_name(sample.name)),
+            self.inherited.get(fold_name(sample.name)),
+        )
+        if how == "ignore":
+            return None, "configured"
+        if known and (how is None or how.type == known.type):
+            changes = how.model_dump(exclude_defaults=True) if how else {}
+            return Column(
+                **known.model_dump(include=set(Column.model_fields)) | changes
+            ), "inherited"
+        if how:
+            return _completed(how, sample), "configured"
+        if self.has_base:
+            return None, "not a field of the active version"
+        if sample.distinct <= 1 and self.log.rows > len(sample.which):
+            sample = _with_rare_values(self.log, sample)
+        column, reason = kinds.judge(sample)
+        if column and column.type == "list":
+            column.weighted = self.log.weighted_items
+        return column, reason
+
+    def field(self, name: str, column: Column) -> Field:
+        known = self.inherited.get(fold_name(name))
+        optional = fold_name(name) in self.optional or self.log.is_left_out(name)
+        return Field(
+            name=known.name if known else name,
+            column=self.log.columns.index(name),
+            optional=optional or bool(known and known.optional),
+            serving_value=self.fixed.get(fold_name(name)),
+            **column.model_dump(),
+        )
+
+    def in_order(self, fields: list[Field]) -> list[Field]:
+        """With the inherited fields that the log may lack, and new ones last."""
+        found, ordered = {fold_name(field.name): field for field in fields}, []
+        for name, known in self.inherited.items():
+            if name in found:
+                ordered.append(found.pop(name))
+            elif self.configured.get(name) != "ignore" and not self.log.has(name):
+                if not known.optional and known.serving_value is None:
+                    self.log.name(known.name, "a field of the active version")
+                ordered.append(known.model_copy())
+        # So that the order of a file's columns makes no difference to the model.
+        return ordered + sorted(
+            found.values(), key=lambda f: (f.type != "number", fold_name(f.name))
+        )
 
 
 def decide_roles(log: Log, recipe: Recipe, base: Schema | None = None) -> tuple[Schema, list[Role]]:
     """Infer a schema, or adapt `base`: its fields stay, and only configured columns join them."""
     label, impressions = find_label(log.columns, recipe, base)
-    schema = Schema(label=label, impressions=impressions, fields=[])
-    outcomes = log.map(lambda batch, _: read_outcomes(batch, schema, recipe))
+    schema, chooser = (
+        Schema(label=label, impressions=impressions, fields=[]),
+        _Chooser(log, recipe, base),
+    )
+    outcomes = join_outcomes(list(log.map(lambda batch, _: read_outcomes(batch, schema, recipe))))
     picked = log.pick(_SAMPLE_ROWS)
-    labels = join_outcomes(list(outcomes)).labels[picked]
     columns = log.take(picked, log.columns)
-    samples = {name: Sample.of(name, column, labels) for name, column in columns.items()}
-
-    inherited = {fold_name(field.name): field for field in base.fields} if base else {}
-    ignored = {fold_name(name) for name, how in recipe.columns.items() if how == "ignore"}
-    optional = set(map(fold_name, recipe.optional))
-    absent = [
-        field for name, field in inherited.items() if not log.has(name) and name not in ignored
-    ]
-    for name in [*recipe.columns, *recipe.keep, *recipe.optional, *recipe.training_only]:
-        if not base or not (
-            fold_name(name) in ignored or fold_name(name) in inherited or name in recipe.keep
-        ):
-            log.name(name, "named in the settings")
-    configured = {fold_name(name): how for name, how in recipe.columns.items()}
-    fixed = {fold_name(name): str(value) for name, value in recipe.training_only.items()}
+    samples = {
+        name: Sample.of(name, column, outcomes.labels[picked]) for name, column in columns.items()
+    }
     special = {label: "label", impressions: "impressions", JOINED_TIME: "time"}
     special[recipe.weight and log.name(recipe.weight, "the weight")] = "weight"
 
-    def decide(sample: Sample) -> Verdict:
-        how = configured.get(fold_name(sample.name))
-        known = inherited.get(fold_name(sample.name))
-        if how == "ignore":
-            return None, "configured"
-        if known and (how is None or how.type == known.type):
-            before = {key: getattr(known, key) for key in Column.model_fields}
-            return Column(
-                **before | (how.model_dump(exclude_defaults=True) if how else {})
-            ), "inherited"
-        if how:
-            return _completed(how, sample), "configured"
-        if base:
-            return None, "not a field of the active version"
-        if sample.distinct <= 1 and log.rows > len(labels):
-            sample = _with_rare_values(log, sample)
-        column, reason = kinds.judge(sample)
-        if column and column.type == "list":
-            column.weighted = log.weighted_items
-        return column, reason
-
-    roles = []
+    roles, fields = [], []
     for name, sample in samples.items():
-        column, reason = (None, "") if name in special else decide(sample)
+        column, reason = (None, "") if name in special else chooser.judge(sample)
         role = special.get(name) or (column.type if column else "ignored")
         roles.append(Role(name, role, reason, sample.distinct, sample.missing_share))
         if column:
-            known = inherited.get(fold_name(name))
-            schema.fields.append(
-                Field(
-                    name=known.name if known else name,
-                    optional=fold_name(name) in optional
-                    or log.is_left_out(name)
-                    or bool(known and known.optional),
-                    serving_value=fixed.get(fold_name(name)),
-                    **column.model_dump(),
-                )
-            )
-    for field in absent:
-        if not field.optional and field.serving_value is None:
-            log.name(field.name, "a field of the active version")
-        schema.fields.append(field.model_copy())
+            fields.append(chooser.field(name, column))
+    schema.fields = chooser.in_order(fields)
     if not 0 < len(schema.request_fields) <= _MAX_FIELDS:
         raise UserError(
             f"The log has {len(schema.request_fields)} usable columns beside the label; a model "
             f"takes 1 to {_MAX_FIELDS}. Constants and row ids do not count."
         )
-    if base:
-        order = list(inherited)
-        schema.fields.sort(
-            key=lambda f: order.index(n) if (n := fold_name(f.name)) in order else len(order)
-        )
-    else:
-        _share_vocabularies(schema.fields, samples, log)
+    _share_vocabularies(schema.fields, {} if base else samples)
     _find_event_time(log, recipe, schema, samples)
     return schema, roles
 

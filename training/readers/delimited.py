@@ -123,17 +123,22 @@ def _without_blank_rows(table: pa.Table) -> pa.Table:
     return table.take(np.delete(np.arange(table.num_rows), blank))
 
 
-def _with_decimal_points(column: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Where semicolons part the columns, 9,5 is 9.5, unless the column holds lists like 9,5,1."""
-    with_comma = column.filter(pc.match_substring(column, ","))
-    number = r"^\s*[+-]?\d+,\d+([eE][+-]?\d+)?\s*$"
-    if not pc.all(pc.match_substring_regex(with_comma, number)).as_py():
-        return column
-    # Beside decimal commas a dot may part thousands, so such a value must not read as a number.
-    column = pc.replace_substring_regex(
-        column, r"^(\s*[+-]?\d{1,3}\.\d{3}\s*)$", r"\1 (thousands?)"
-    )
-    return pc.replace_substring(column, ",", ".")
+def _is_continental(column: pa.ChunkedArray) -> bool:
+    """Whether its values with a comma or a dot all read like 1.234,5, and none like 9,5,1."""
+    marked = column.filter(pc.match_substring_regex(column, "[,.]"))
+    number = r"^\s*[+-]?(\d+|[1-9]\d{0,2}(\.\d{3})+)(,\d+([eE][+-]?\d+)?)?\s*$"
+    return bool(pc.all(pc.match_substring_regex(marked, number)).as_py())
+
+
+def _with_decimal_points(columns: list[pa.ChunkedArray]) -> list[pa.ChunkedArray]:
+    """Where semicolons part the columns, one decimal comma shows that dots part thousands."""
+    numeric = [place for place, column in enumerate(columns) if _is_continental(column)]
+    if any(pc.any(pc.match_substring(columns[place], ",")).as_py() for place in numeric):
+        for place in numeric:
+            columns[place] = pc.replace_substring(
+                pc.replace_substring(columns[place], ".", ""), ",", "."
+            )
+    return columns
 
 
 def read_delimited(source: Source, head: str) -> Iterator[Batch]:
@@ -164,7 +169,7 @@ def read_delimited(source: Source, head: str) -> Iterator[Batch]:
             table = _without_blank_rows(pa.table(block))
             columns = table.columns
             if layout.delimiter == ";":
-                columns = [_with_decimal_points(column) for column in columns]
+                columns = _with_decimal_points(columns)
             table = pa.Table.from_arrays(columns, layout.names)
             batch = Batch(source.path, table, partial(_place, source, layout, first))
             _check_last_quote(batch)
