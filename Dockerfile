@@ -25,14 +25,23 @@ FROM packages AS train-packages
 # hadolint ignore=DL3013,SC2086
 RUN pip install --no-compile $PIP_OPTIONS ".[train]" && sh deploy/finish-image.sh
 
-FROM ${BASE} AS runtime
-ENV PATH=/opt/venv/bin:$PATH \
+# The base without its package managers and manuals. Only a copy sheds their layers' weight.
+FROM ${BASE} AS system
+RUN useradd --uid 10001 --home-dir /tmp --no-create-home ctrserve \
+    && install -d -o ctrserve -g ctrserve /store \
+    && rm -rf /usr/share/man /usr/share/info /usr/share/locale /usr/share/perl* /usr/share/python-wheels \
+        /usr/bin/perl* /usr/bin/apt* /usr/lib/apt /usr/lib/*/perl* /usr/lib/*/libapt* /usr/lib/*/gconv \
+        /usr/local/lib/python3*/site-packages/* /usr/local/lib/python3*/ensurepip \
+        /var/cache/* /var/lib/apt /var/lib/dpkg/info \
+    && find /usr/share/doc -type f ! -name copyright -delete
+
+FROM scratch AS runtime
+COPY --from=system / /
+ENV PATH=/opt/venv/bin:/usr/local/bin:/usr/bin:/bin \
     CTRSERVE_STORE=/store \
     CTRSERVE_HOST=0.0.0.0 \
     NUMBA_CACHE_DIR=/tmp/kernels \
     NUMBA_CPU_NAME=generic
-RUN useradd --uid 10001 --home-dir /tmp --no-create-home ctrserve \
-    && install -d -o ctrserve -g ctrserve /store
 USER 10001
 WORKDIR /tmp
 VOLUME /store
@@ -41,7 +50,7 @@ ENTRYPOINT ["sh", "-c", "cp -r /opt/venv/kernels /tmp/ && exec ctrserve \"$@\"",
 
 FROM runtime AS train
 COPY --from=train-packages /opt/venv /opt/venv
-HEALTHCHECK CMD ["sh", "-c", "! flock --nonblock /store/locks/job-workers true"]
+HEALTHCHECK CMD ["sh", "-c", "cd /store/locks && ! flock --nonblock job-workers true"]
 CMD ["worker"]
 
 FROM runtime AS server

@@ -43,7 +43,7 @@ services:
     volumes: ["store:/store"]
     cpu_shares: 64 # Scoring comes first when the host is busy.
     healthcheck:
-      test: [CMD-SHELL, "! flock --nonblock /store/locks/job-workers true"]
+      test: [CMD-SHELL, "cd /store/locks && ! flock --nonblock job-workers true"]
       interval: 10s
       start_period: 3m
 

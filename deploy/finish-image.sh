@@ -4,9 +4,11 @@ set -eu
 pip uninstall -y pip setuptools
 cd /opt/venv/lib/python3*/site-packages
 if [ "${1:-}" = slim ]; then
-    rm -rf numba/tests numba/cuda/tests pyarrow/tests pyarrow/include pyarrow/src \
-        pyarrow/*flight* pyarrow/*substrait* onnxruntime/transformers onnxruntime/capi/libonnxruntime.so*
-    find numpy -name tests -type d -prune -exec rm -rf {} +
+    rm -rf pyarrow/include pyarrow/src pyarrow/*flight* pyarrow/*s3* \
+        pyarrow/*azure* pyarrow/*gcs* onnxruntime/capi/libonnxruntime.so* \
+        onnxruntime/transformers onnxruntime/quantization onnxruntime/tools
+    find numba numpy llvmlite pyarrow -name tests -type d -prune -exec rm -rf {} +
+    find . -name '*.pyi' -delete -o -name '*.pyx' -delete -o -name '*.pxi' -delete
     find llvmlite numba onnxruntime pyarrow uvloop hiredis httptools msgspec \
         -name '*.so*' -type f -exec strip --strip-unneeded {} +
 fi

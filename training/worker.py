@@ -24,6 +24,8 @@ _log = structlog.get_logger()
 
 def _job_process(store: Store, job_id: str, data_dir: Path | None, device: str) -> None:
     os.nice(19)
+    # At this priority a thread is often held up, and the others would spin while they wait for it.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     with Jobs(store).log_path(job_id).open("a") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
