@@ -36,6 +36,7 @@ RUN useradd --uid 10001 --home-dir /tmp --no-create-home ctrserve \
     && find /usr/share/doc -type f ! -name copyright -delete
 
 FROM scratch AS runtime
+# hadolint ignore=DL3067
 COPY --from=system / /
 ENV PATH=/opt/venv/bin:/usr/local/bin:/usr/bin:/bin \
     CTRSERVE_STORE=/store \

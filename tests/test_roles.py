@@ -146,6 +146,12 @@ def test_bad_logs_name_the_cause(tmp_path, header, line, message):
     assert not list(tmp_path.glob("store/versions/*"))
 
 
+def test_a_tiny_log_with_three_clicks_trains_with_the_defaults(tmp_path):
+    path = csv_with(tmp_path, "click,x", lambda n: f"{int(n % 20 == 3)},v{n % 7}", rows=60)
+    ctrserve("train", path, "--store", tmp_path / "store")
+    assert 0 < score(path, tmp_path / "store").mean() < 0.3
+
+
 def test_a_leak_can_be_kept_or_ignored(tmp_path):
     path = csv_with(tmp_path, "click,x,copy", lambda n: f"{n % 2},v{n % 7},c{n % 2}")
     kept, ignored = (

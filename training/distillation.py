@@ -88,9 +88,10 @@ class Ensemble:
         dealt = shuffled[np.argsort(-rows.labels[shuffled], kind="stable")]
         for fold in range(rounds):
             held = dealt[fold :: max(rows.size // _FOLD_ROWS, 10)]
-            if np.ptp(rows.labels[held]) and rows.row_weights[held].any():
+            rest = np.setdiff1d(dealt, held)
+            if all(rows.take(part).outcomes.has_both_classes for part in (held, rest)):
                 self._held.append(rows.take(held))
-                train = Shards.of(rows.take(np.setdiff1d(dealt, held)))
+                train = Shards.of(rows.take(rest))
                 for family in self.families:
                     family.members.append(family.fit(train, self._held[-1]))
         self._weigh()

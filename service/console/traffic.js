@@ -60,7 +60,8 @@ export async function refreshTraffic(models) {
     tone,
     points: history.filter((each) => each[name] !== null).map((each) => [each.time - now, each[name]]),
   });
-  const ticks = [-120, -90, -60, -30, 0];
+  const shown = Math.min(20 * Math.ceil((now - (history[0]?.time ?? now) + 1) / 20), SPAN_SECONDS);
+  const ticks = [4, 3, 2, 1, 0].map((quarters) => (-shown * quarters) / 4);
   const text = (seconds) => (seconds ? `${seconds} s` : "now");
   show("rate-chart", lineChart("Requests a second", [line("requests", "accent"), line("failures", "bad")], ticks, text));
   show("latency-chart", lineChart("Latency", [line("p50", "accent"), line("p99", "warn")], ticks, text));

@@ -45,6 +45,15 @@ def require_both_classes(outcomes: Outcomes, where: str) -> None:
             raise UserError(f"There are no {kind} in {where}. Training needs both kinds.")
 
 
+def _validate_on_both_classes(sides: np.ndarray, outcomes: Outcomes, hashes: Keys) -> None:
+    """With few clicks, chance may leave none for validation; a tenth of them then moves there."""
+    for share in (outcomes.labels, 1 - outcomes.labels):
+        members = share * outcomes.weights > 0
+        spare = np.flatnonzero(members & (sides == TRAIN))
+        if len(spare) > 1 and not members[sides == VALID].any():
+            sides[spare[np.argsort(hashes[spare])[: len(spare) // 10 + 1]]] = VALID
+
+
 def divide(log: Log, schema: Schema, inputs: Inputs, say: Callable[[str], None]) -> Division:
     outcomes = join_outcomes(
         list(log.map(lambda batch, _: read_outcomes(batch, schema, inputs.recipe)))
@@ -64,6 +73,8 @@ def divide(log: Log, schema: Schema, inputs: Inputs, say: Callable[[str], None])
     split = split_rows(
         hashes, times, reserve=inputs.recipe.reserve, validate=not inputs.valid, rival=rival
     )
+    if not inputs.valid:
+        _validate_on_both_classes(split.sides, outcomes, hashes)
     seen_until = None if times is None else times[split.sides != RESERVED].max()
     lineage = Lineage(hashed_columns=names, reserved=split.hash_reserved, seen_until=seen_until)
     division = Division(outcomes, hashes, split, lineage, hashes[:0])

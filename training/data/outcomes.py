@@ -23,6 +23,10 @@ class Outcomes(NamedTuple):
     weights: Doubles
     groups: np.ndarray | None = None
 
+    @property
+    def has_both_classes(self) -> bool:
+        return bool(self.labels @ self.weights and (1 - self.labels) @ self.weights)
+
     def take(self, rows: np.ndarray | slice) -> "Outcomes":
         groups = None if self.groups is None else self.groups[rows]
         return Outcomes(self.labels[rows], self.weights[rows], groups)
