@@ -59,6 +59,7 @@ def test_upload_retrain_gate_swap_and_roll_back_over_http(store, next_day, recor
         job = server.wait_for_job(queue(server, gzip.compress(next_day.read_bytes()))["job_id"])
         assert (job["state"], job["version"], job["activated"]) == ("succeeded", "v3", True), job
         assert job["gate"]["figures"]["logloss_change_interval"][1] < 0
+        assert job["worker_alive"]
         assert "weights of v1" in job["log"]
         assert job["progress"]["step"] > 0
         assert server.predict(records)["version"] == "v3"

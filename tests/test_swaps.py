@@ -1,10 +1,11 @@
+import asyncio
 import json
 import shutil
 import signal
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import httpx
 import numpy as np
@@ -12,8 +13,14 @@ import pytest
 
 from model_store import bundle as files
 from model_store.errors import Conflict
+from model_store.files import locked
 from model_store.retention import Retention, prune
 from model_store.rollout import Rollout
+from service.batcher import Batcher
+from service.impression_log import Scored
+from service.payloads import JsonPayload
+from service.tally import Tally
+from service.trials import Trials
 from tests.conftest import ctrserve, train
 from tests.harness import Redis, Server, wait_for
 
@@ -227,8 +234,9 @@ def test_retention_spares_what_serves_and_the_rollback_target(store):
     for version in ("v2", "v3"):
         rollout.activate(version)
     rollout.set_shadow("v5")
-    prune(store, Retention(keep_versions=1))
-    assert store.versions() == ["v2", "v3", "v5", "v7"]
+    with locked(store.lock_path("v4"), shared=True):  # As a job holds the version it starts from
+        prune(store, Retention(keep_versions=1))
+    assert store.versions() == ["v2", "v3", "v4", "v5", "v7"]
     assert rollout.rollback().active == "v2"
     assert copy_version(store, "v2") == "v8"
 
@@ -259,6 +267,22 @@ def test_sigterm_lets_an_open_request_finish(store, records):
         connection.sendall(request[-10:])
         assert connection.makefile("rb").read().startswith(b"HTTP/1.1 200")
         assert server.process.wait(30) == 0
+
+
+def test_a_shadow_is_shed_while_requests_wait():
+    async def compare_while_busy():
+        tally, batcher = Tally(), Batcher()
+        batcher.waiting_records = 1
+        trials = Trials(batcher, tally, None, 100)
+        for _ in range(2000):
+            trials.add(
+                Scored("id", 0, "v1", "active", np.ones(1), JsonPayload(b"{}")), None, "shadow"
+            )
+        with suppress(TimeoutError):
+            await asyncio.wait_for(trials.run(), 2)
+        return tally.counters
+
+    assert asyncio.run(compare_while_busy()) == {("comparisons", "shed"): 2000}
 
 
 def test_a_full_queue_sheds_with_503(store, records):
