@@ -94,7 +94,7 @@ def served_store(work, precision="float32", rows=500_000):
     store = Store(work / f"store-{precision}-{rows}")
     if not store.versions():
         config = write_config(
-            work / "served.toml",
+            work / f"served-{precision}-{rows}.toml",
             ONE_EPOCH | {"model": "edcn", "refine": "frnet", "precision": precision},
         )
         train(synthetic_log(work, rows), store.root, "--config", config)

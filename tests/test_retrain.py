@@ -181,6 +181,22 @@ def test_a_warm_start_keeps_known_rows_and_knots_and_retires_idle_values(store, 
     assert "c0" not in country_values(carried(retire_after=1)[0])
 
 
+def test_a_retrain_leaves_the_rows_of_values_that_its_log_lacks(store, tmp_path, records):
+    table = shop().sample(5000, seed=2)[0]
+    pyarrow.csv.write_csv(table.filter(table["item_id"].to_numpy() != "i0"), tmp_path / "log.csv")
+    rows = []
+    for version in ("v1", run_here(store, tmp_path / "log.csv").version):
+        scorer = Scorer(store.bundle(version))
+        place = [field.name for field in scorer.bundle.schema.fields].index("item_id")
+        rows.append(
+            scorer.embed(encode_records(scorer.encoder, [records[0] | {"item_id": "i0"}]))[0][
+                0, place
+            ]
+        )
+    assert rows[0].any()
+    np.testing.assert_array_equal(*rows)
+
+
 def test_a_job_never_undoes_a_rollback(store, next_day, monkeypatch):
     rollout, gate = Rollout(store, "test"), job_module.run_gate
     rollout.activate("v2")

@@ -132,7 +132,7 @@ class Fitter:
         if settings.forgetting:
             forgetting = Forgetting(self.layout, self.train.sample(), settings.forgetting)
             forgetting.to(self.device)
-        return Stepper(model, settings, forgetting, grda)
+        return Stepper(model, settings, forgetting, grda, warm=self.parent is not None)
 
     def _is_out_of_time(self) -> bool:
         return (

@@ -27,6 +27,7 @@ class Stepper:
         settings: FitSettings,
         forgetting: nn.Module | None,
         grda: GRDA | None,
+        warm: bool,
     ) -> None:
         self.model, self.forgetting, self.grda = model, forgetting, grda
         device = model.table.device
@@ -36,7 +37,7 @@ class Stepper:
         # A GPU updates a far larger table in full for less than finding the batch's rows costs.
         lazy = len(model.table) > LAZY_ROWS[device.type] if settings.lazy is None else settings.lazy
         self.table = TableOptimiser(
-            model.table, model.slot_fields, settings.embedding_penalty or 0, lazy
+            model.table, model.slot_fields, settings.embedding_penalty or 0, lazy, warm
         )
         self.penalty = settings.network_penalty or 0
         self.rate, self.steps = torch.tensor([settings.learning_rate, 0], device=device)
@@ -99,6 +100,7 @@ class Stepper:
             table.means,
             table.squares,
             table.last_steps,
+            table.used,
         ]
 
     def load_state_dict(self, saved: list[Tensor]) -> None:

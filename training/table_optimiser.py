@@ -63,16 +63,22 @@ def _distinct(ids: IdMatrix) -> tuple[Ints, IdMatrix]:
 
 
 class TableOptimiser:
-    def __init__(self, table: Tensor, slot_fields: Tensor, penalty: float, lazy: bool) -> None:
+    def __init__(
+        self, table: Tensor, slot_fields: Tensor, penalty: float, lazy: bool, warm: bool = False
+    ) -> None:
+        """With `warm`, rows keep what an earlier log taught them until this one uses them."""
         self.table, self.slot_fields, self.penalty, self.lazy = table, slot_fields, penalty, lazy
         self.means, self.squares = torch.zeros_like(table), torch.zeros_like(table)
         self.last_steps = table.new_zeros(len(table) if lazy else 0)
+        self.used = table.new_zeros(len(table) if warm and not lazy else 0)
 
     def gradient(
         self, ids: Tensor, weights: Tensor, gradients: Tensor
     ) -> tuple[Tensor | None, Tensor]:
         """The rows to update (None for all), and their gradient."""
         if not self.lazy:
+            if len(self.used):
+                self.used.index_fill_(0, ids.flatten().long(), 1)
             return None, sum_by_row(ids, weights, self.slot_fields, gradients, len(self.table))
         found = (
             _distinct(ids.contiguous().numpy())
@@ -85,9 +91,11 @@ class TableOptimiser:
     def step(self, rows: Tensor | None, gradient: Tensor, steps: Tensor, rate: Tensor) -> None:
         whole = self.table, self.means, self.squares
         if rows is None:
-            adam_step(
-                [self.table], [gradient], [self.means], [self.squares], steps, rate, self.penalty
-            )
+            penalty = self.penalty
+            if len(self.used):
+                gradient.addcmul_(self.table, self.used[:, None], value=penalty)
+                penalty = 0.0
+            adam_step([self.table], [gradient], [self.means], [self.squares], steps, rate, penalty)
             return
         weights, means, squares = (tensor.index_select(0, rows) for tensor in whole)
         # A row pays the penalty of every step since it was last touched.
