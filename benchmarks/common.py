@@ -168,7 +168,7 @@ def peak_memory_mb(process):
         except psutil.NoSuchProcess:
             continue
         time.sleep(0.1)
-    assert process.process.returncode == 0, process.output
+    assert process.process.returncode == 0
     return peak / 2**20
 
 

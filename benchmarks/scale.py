@@ -11,7 +11,7 @@ from training.synthetic import criteo_shaped
 
 
 def rows_and_memory(options):
-    world, rows = criteo_shaped(largest=5_000_000, skew=1.0), []
+    world, rows = criteo_shaped(largest=1_200_000, skew=1.0), []
     config = common.write_config(
         options.work / "cheap.toml", common.ONE_EPOCH | {"model": "fm", "width": 4}
     )

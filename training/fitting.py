@@ -117,7 +117,7 @@ class Fitter:
                 tensors = [torch.as_tensor(array, device=self.device) for array in arrays]
                 for chosen in torch.as_tensor(order, device=self.device):
                     yield [tensor.index_select(0, chosen) for tensor in tensors]
-                del pool, arrays, tensors
+                del pool, arrays, tensors  # Before the next pool is loaded
 
     def with_values_hidden(self, rows: Rows) -> Rows:
         self._new_seed()
