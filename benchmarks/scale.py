@@ -12,8 +12,10 @@ from training.synthetic import criteo_shaped
 
 def rows_and_memory(options):
     world, rows = criteo_shaped(largest=1_200_000, skew=1.0), []
+    whole_epoch = common.ONE_EPOCH["fit"] | {"patience": 100}
     config = common.write_config(
-        options.work / "cheap.toml", common.ONE_EPOCH | {"model": "fm", "width": 4}
+        options.work / "cheap.toml",
+        common.ONE_EPOCH | {"model": "fm", "width": 4, "fit": whole_epoch},
     )
     # Past this much private memory, an allocation fails.
     capped = ["prlimit", f"--data={4 * 10**9}"]

@@ -38,8 +38,6 @@ def _refuse_unknown_variables() -> None:
 
 
 def main() -> None:
-    # Arrow's own allocator keeps what a log's passes have freed, where training cannot reuse it.
-    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     try:
         _refuse_unknown_variables()
         commands()

@@ -12,6 +12,7 @@ from model_store.errors import UserError
 from model_store.log_files import find_files
 from model_store.recipe import ModelName, Recipe, Refine, read_recipe
 from model_store.store import Store
+from training.allocators import return_freed_memory
 
 _column_options = options.together(
     option(
@@ -73,6 +74,7 @@ def train(
 ) -> None:
     """Train on click logs and publish a version."""
     options.require_training()
+    return_freed_memory()
     recipe, paths = _recipe(**given), (find_files(data), _files(valid), _files(test))
     from training.data.inputs import Inputs
     from training.pipeline import train_and_publish
@@ -111,6 +113,7 @@ def compare(
 ) -> None:
     """Train several models and compare accuracy, scoring cost and size."""
     options.require_training()
+    return_freed_memory()
     recipe, paths = _recipe(**given), find_files(data)
     from training.data.inputs import Inputs
     from training.pipeline import compare_on_log

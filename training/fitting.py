@@ -17,6 +17,7 @@ from model_store.errors import UserError
 from model_store.recipe import FitSettings
 from model_store.scorer import sigmoid
 from training import distributed
+from training.allocators import keep_freed_memory
 from training.checkpoint import Checkpoint
 from training.data.rows import Rows, Shards
 from training.forgetting import Forgetting, RowLayout
@@ -126,6 +127,7 @@ class Fitter:
         return rows._replace(ids=ids.numpy(), weights=weights.numpy())
 
     def _stepper(self, model: ClickModel, seed: int, grda: GRDA | None = None) -> Stepper:
+        keep_freed_memory()
         settings, forgetting = self.settings, None
         distributed.copy_first(model.state_dict().values())
         torch.manual_seed(seed + distributed.rank())
@@ -177,7 +179,7 @@ class Fitter:
         settings, per_epoch, seed = self.settings, self.steps_per_epoch, self._new_seed()
         started = time.monotonic()
         stepper = self._stepper(model, seed)
-        average = Average(model, settings.averaging * per_epoch, with_table=not stepper.table.lazy)
+        average = Average(model, settings.averaging * per_epoch, stepper.table.lazy)
         best = copy.deepcopy(model)
         checkpoint = Checkpoint(
             self.checkpoints and self.checkpoints / f"checkpoint-{seed}",

@@ -1,15 +1,11 @@
 """Setting PyTorch up for this machine."""
 
-import ctypes
 import os
-import platform
 
 import loky
 import torch
 
 from model_store.errors import UserError
-
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def set_up_torch(wanted: str) -> torch.device:
@@ -18,11 +14,6 @@ def set_up_torch(wanted: str) -> torch.device:
     torch.set_flush_denormal(True)
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(loky.cpu_count(only_physical_cores=True))
-    if platform.libc_ver()[0] == "glibc":
-        # Otherwise each step hands its tensors back to the kernel and faults them in again.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
-        libc.mallopt(_M_MMAP_THRESHOLD, 32 << 20)
     if wanted == "cpu" or not torch.cuda.is_available():
         if wanted == "cuda":
             raise UserError(f"Cannot use --device cuda: PyTorch {torch.__version__} finds no GPU.")

@@ -18,6 +18,7 @@ from training.table_optimiser import LAZY_ROWS, TableOptimiser
 _MAX_GRADIENT_NORM = 10.0
 _STEPS_PER_AVERAGE = 4
 _WARM_UP_STEPS = 3
+_AVERAGED_LAZY_ROWS = 200_000
 
 
 class Stepper:
@@ -137,15 +138,14 @@ class CapturedStep:
 class Average:
     """An exponential moving average over about the last fifth of the steps, up to `horizon`.
 
-    A table that is updated lazily is not averaged, since that would touch every row.
+    Of a table that is updated lazily, only the commonest rows are averaged, to bound a step's cost.
     """
 
-    def __init__(self, model: ClickModel, horizon: float, with_table: bool) -> None:
-        with_table = with_table and horizon > 0
-        self.model = copy.deepcopy(model, {} if with_table else {id(model.table): model.table})
-        self._horizon = horizon
+    def __init__(self, model: ClickModel, horizon: float, lazy: bool) -> None:
+        self.model, self._source, self._horizon = copy.deepcopy(model), model, horizon
+        self._rows = _AVERAGED_LAZY_ROWS if lazy else len(model.table)
         self._averages, self._sources = (
-            [weight.data for weight in each.parameters()] + [each.table] * with_table
+            [weight.data for weight in each.parameters()] + [each.table[: self._rows]]
             for each in (self.model, model)
         )
 
@@ -157,5 +157,6 @@ class Average:
 
     def measured(self, rows: Rows) -> ClickModel:
         """The averaged model, ready to score."""
+        self.model.table[self._rows :] = self._source.table[self._rows :]
         self.model.measure_norms(rows)
         return self.model

@@ -16,6 +16,7 @@ from model_store.jobs import WORKERS_LOCK, Jobs
 from model_store.processes import start_child
 from model_store.retention import Retention, prune
 from model_store.store import Store
+from training.allocators import return_freed_memory
 
 _POLL_SECONDS = 0.2
 _PRUNE_SECONDS = 600
@@ -23,6 +24,7 @@ _log = structlog.get_logger()
 
 
 def _job_process(store: Store, job_id: str, data_dir: Path | None, device: str) -> None:
+    return_freed_memory()
     os.nice(19)
     # At this priority a thread is often held up, and the others would spin while they wait for it.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
