@@ -10,7 +10,7 @@ from model_store.errors import quoted
 from model_store.lookup import find_rows, look_up, make_plan
 from model_store.schema import Field, Schema
 from model_store.sequences import split_items
-from model_store.times import read_times
+from model_store.times import are_settled, read_times
 from model_store.values import AS_CATEGORY, AS_NUMBER, KNOWN, LEFT_OUT, MISSING, UNSEEN, Cells
 
 _RULES = {
@@ -41,8 +41,11 @@ class ValueReader:
 
     def read(self, cells: Cells) -> tuple[KeyMatrix, DoubleMatrix, ByteMatrix]:
         keys, numbers, status = values.read_cells(*cells, self._rules)
-        for column, field in self._times:
-            read_times(cells, column, numbers[:, column], status[:, column], field.format)
+        if self._times:
+            unsettled = ~are_settled(numbers, status).all(axis=0)
+            for column, field in self._times:
+                if unsettled[column]:
+                    read_times(cells, column, numbers[:, column], status[:, column], field.format)
         return keys, numbers, status
 
 

@@ -6,13 +6,14 @@ from functools import lru_cache
 import numpy as np
 from dateutil import parser
 
-from model_store.compiled import Bytes, Doubles
+from model_store.compiled import ByteMatrix, Bytes, DoubleMatrix, Doubles
 from model_store.schema import TimeFormat
-from model_store.values import AMBIGUOUS_DATE, KNOWN, NOT_A_NUMBER, NOT_A_TIME, Cells
+from model_store.values import AMBIGUOUS_DATE, KNOWN, MISSING, NOT_A_NUMBER, NOT_A_TIME, Cells
 
 _COMPACT = {"yymmddhh": "%y%m%d%H", "yyyymmdd": "%Y%m%d"}
 # Epoch seconds reach this in the year 5138; epoch milliseconds passed it in 1973.
 _LARGEST_SECONDS = 1e11
+_SHORT = 1e8  # Eight digits or fewer
 _LONGEST_TEXT = 64
 _SPREADSHEET_DAYS_TO_1970 = 25569
 
@@ -66,11 +67,16 @@ def _read_short(number: float, format: TimeFormat | None) -> tuple[float, int]:
     return number, KNOWN
 
 
+def are_settled(numbers: DoubleMatrix, status: ByteMatrix) -> np.ndarray:
+    """Which cells, read as numbers, are missing or plain epoch seconds and need no `read_times`."""
+    return np.asarray((status == MISSING) | (numbers >= _SHORT) & (numbers < _LARGEST_SECONDS))
+
+
 def read_times(
     cells: Cells, column: int, numbers: Doubles, status: Bytes, format: TimeFormat | None
 ) -> None:
     """Turn a column that was read as numbers into epoch seconds, in place."""
-    short = np.flatnonzero(np.abs(numbers) < 1e8)
+    short = np.flatnonzero(np.abs(numbers) < _SHORT)
     if len(short):
         distinct, which = np.unique(numbers[short], return_inverse=True)
         numbers[short], status[short] = np.array([_read_short(n, format) for n in distinct])[
