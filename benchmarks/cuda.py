@@ -44,7 +44,7 @@ def check_models(options, store):
         shop().sample(1000, 1)[0].to_pylist(),
     )
     config = common.write_config(
-        options.work / "short.toml", {"fit": {"adapt": False, "epochs": 3}}
+        options.work / "short.toml", {"fit": {"adapt": False, "epochs": 10}}
     )
     for model in ([], *(["--model", name] for name in get_args(ModelName))):
         result = common.train(
