@@ -40,7 +40,7 @@ def on_device(bundle, device):
 
 def check_models(options, store):
     log, records = (
-        common.synthetic_log(options.work, 10_000, world=shop(), name="shop"),
+        common.synthetic_log(options.work, 40_000, world=shop(), name="shop"),
         shop().sample(1000, 1)[0].to_pylist(),
     )
     config = common.write_config(
