@@ -42,9 +42,9 @@ class ValueReader:
     def read(self, cells: Cells) -> tuple[KeyMatrix, DoubleMatrix, ByteMatrix]:
         keys, numbers, status = values.read_cells(*cells, self._rules)
         if self._times:
-            unsettled = ~are_settled(numbers, status).all(axis=0)
+            settled = are_settled(numbers, status)
             for column, field in self._times:
-                if unsettled[column]:
+                if not settled[column]:
                     read_times(cells, column, numbers[:, column], status[:, column], field.format)
         return keys, numbers, status
 

@@ -68,8 +68,9 @@ def _read_short(number: float, format: TimeFormat | None) -> tuple[float, int]:
 
 
 def are_settled(numbers: DoubleMatrix, status: ByteMatrix) -> np.ndarray:
-    """Which cells, read as numbers, are missing or plain epoch seconds and need no `read_times`."""
-    return np.asarray((status == MISSING) | (numbers >= _SHORT) & (numbers < _LARGEST_SECONDS))
+    """Which columns, read as numbers, hold only gaps and epoch seconds, so need no `read_times`."""
+    plain = (status == MISSING) | (numbers >= _SHORT) & (numbers < _LARGEST_SECONDS)
+    return np.asarray(plain.all(axis=0))
 
 
 def read_times(
