@@ -197,6 +197,15 @@ def test_a_retrain_leaves_the_rows_of_values_that_its_log_lacks(store, tmp_path,
     np.testing.assert_array_equal(*rows)
 
 
+def test_a_warm_start_with_the_default_recipe_improves_on_its_parent(store, tmp_path):
+    log = shop().write_csv(tmp_path / "log.csv", 6000, seed=3)
+    job = run_here(store, log, fit={"adapt": True, "epochs": 6})
+    manifest = store.bundle(job.version).manifest
+    assert manifest.lineage.parent == "v1"
+    assert manifest.details["fits"][-1]["title"] == "distilling"
+    assert job.gate.figures["logloss_change"] < 0
+
+
 def test_a_job_never_undoes_a_rollback(store, next_day, monkeypatch):
     rollout, gate = Rollout(store, "test"), job_module.run_gate
     rollout.activate("v2")
