@@ -35,7 +35,6 @@ ModelName = Literal[
     "ipnn",
 ]
 Refine = Literal["frnet", "frnet-vec", "none"]
-Share = Annotated[float, Field(ge=0, lt=1)]
 
 
 def _spelt_out(column: Any) -> Any:
