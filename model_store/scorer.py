@@ -95,16 +95,11 @@ class Scorer:
             self.batch_limit = BATCH_SIZES[-1]
         else:
             if probes.int8_probabilities:
-                self._run, self.precision = (
-                    load_graph(path / files.INT8_GRAPH, threads),
-                    "int8",
-                )
+                self._run = load_graph(path / files.INT8_GRAPH, threads)
                 if gap(probes.int8_probabilities) <= _PROBE_TOLERANCE:
+                    self.precision = "int8"
                     return
-            self._run, self.precision = (
-                load_graph(path / files.GRAPH, threads),
-                "float32",
-            )
+            self._run = load_graph(path / files.GRAPH, threads)
         if not (found := gap(probes.probabilities)) <= _PROBE_TOLERANCE:
             raise UserError(f"its probe records score {found:.2g} logits from what was recorded")
 

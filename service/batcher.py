@@ -70,8 +70,9 @@ class Batcher:
         return batch
 
     def _score_next(self) -> None:
-        # A canary's requests lie between the others', so one turn may take several batches.
+        # If it was quiet, one request of this turn has been scored already, without queueing.
         self._quiet = len(self._queue) + self._quiet <= 1
+        # A canary's requests lie between the others', so one turn may take several batches.
         enough = self.waiting_records - _BATCH_RECORDS
         while self._queue and self.waiting_records > enough:
             batch = self._take_batch()

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from model_store.drift import telling_slots
 from model_store.errors import UserError, quoted
 from model_store.schema import Schema, fold_name
 from training.data.rows import Rows
@@ -30,11 +31,11 @@ def refuse_leaks(schema: Schema, rows: Rows, kept: list[str]) -> None:
     if min(rows.labels.sum(), (1 - rows.labels).sum()) < 2 * _FEWEST_CLICKS:
         return
     leaks = {}
-    for field, first in zip(schema.fields, schema.first_slots, strict=False):
-        if fold_name(field.name) not in map(fold_name, kept):
-            slot = first + field.slots - 1 if field.type == "list" else first
-            if (found := _auc_alone(rows, slot, bool(field.knots))) >= _SUSPICIOUS_AUC:
-                leaks[quoted(field.name)] = found
+    for field, slot in zip(schema.fields, telling_slots(schema), strict=True):
+        if fold_name(field.name) in map(fold_name, kept):
+            continue
+        if (found := _auc_alone(rows, slot, bool(field.knots))) >= _SUSPICIOUS_AUC:
+            leaks[quoted(field.name)] = found
     if leaks:
         names = ", ".join(f"{name} (AUC {found:.3f} alone)" for name, found in leaks.items())
         first_name = next(iter(leaks))
