@@ -1,5 +1,5 @@
 #!/bin/sh
-# Installs whichever of redis-server and Chromium the tests would not find.
+# Installs whichever of redis-server, strace and Chromium the tests would not find.
 set -eu
 
 has() { command -v "$1" >/dev/null; }
@@ -19,5 +19,7 @@ from_conda_forge() {
 
 has redis-server || from_apt redis-server || { has brew && brew install redis; } ||
     from_conda_forge redis-server || { echo "Install redis-server, then try again." >&2 && exit 1; }
+[ "$(uname)" != Linux ] || has strace || from_apt strace || from_conda_forge strace ||
+    { echo "Install strace, then try again." >&2 && exit 1; }
 has chromium || has chromium-browser || has google-chrome || from_apt chromium ||
     playwright install chromium
