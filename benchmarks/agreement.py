@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import common
-from model_store.scorer import Scorer, to_logits, to_probabilities
-from model_store.store import Store
-from tests.harness import CTRSERVE, Redis, Server
-from training.bundling import load_model
+from harness.processes import CTRSERVE, Redis, Server
+from model_store.registry.store import Store
+from model_store.scoring.scorer import Scorer, to_logits, to_probabilities
 from training.data.encoding import encode_batch
 from training.data.rows import Rows
+from training.export.bundling import load_model
 from training.readers import read_batches
 
 

@@ -15,8 +15,8 @@ from statistics import median
 import psutil
 import tomli_w
 
-from model_store.store import Store
-from tests.harness import CTRSERVE
+from harness.processes import CTRSERVE
+from model_store.registry.store import Store
 from training.synthetic import criteo_shaped
 
 HERE = Path(__file__).parent

@@ -8,17 +8,17 @@ from typing import get_args
 import numpy as np
 
 from benchmarks import common
-from model_store.embeddings import gather
-from model_store.encoder import Encoder
-from model_store.lookup import build_index
+from model_store.features.encoder import Encoder
+from model_store.features.index import build_index
+from model_store.features.requests import PART_RECORDS, Part, RequestDecoder
+from model_store.features.schema import Field, Schema
 from model_store.recipe import ModelName, Recipe
-from model_store.records import PART_RECORDS, Part, RequestDecoder
-from model_store.runtime import load_graph
-from model_store.schema import Field, Schema
-from training.adaptation import architecture_for
-from training.comparison import with_model
-from training.export import export_graph
-from training.model import Network
+from model_store.scoring.embeddings import gather
+from model_store.scoring.runtime import load_graph
+from training.evaluate.comparison import with_model
+from training.export.graph import export_graph
+from training.fit.strategies.adaptation import architecture_for
+from training.models.click_model import Network
 
 FIELDS, BATCHES = (10, 39, 200), (1, 100, 10_000)
 HEADINGS = [f"{fields} fields: 1, 100, 10,000 records" for fields in FIELDS]

@@ -14,13 +14,13 @@ import numpy as np
 import torch
 
 from benchmarks import common
-from model_store import bundle as files
-from model_store.bound_graph import BoundGraph
+from harness.processes import Server
+from model_store.bundle import reader as files
 from model_store.recipe import ModelName
-from model_store.runtime import choose_device
-from model_store.scorer import Scorer, encode_records, to_probabilities
-from model_store.store import Store
-from tests.harness import Server
+from model_store.registry.store import Store
+from model_store.scoring.bound_graph import BoundGraph
+from model_store.scoring.runtime import choose_device
+from model_store.scoring.scorer import Scorer, encode_records, to_probabilities
 from training.synthetic import shop
 
 # For an H100

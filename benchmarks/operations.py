@@ -13,10 +13,10 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks import common
-from model_store import bundle as files
-from model_store.scorer import Scorer, encode_records
-from model_store.store import Store
-from tests.harness import CTRSERVE, Process, Redis, RedisCluster, Server
+from harness.processes import CTRSERVE, Process, Redis, RedisCluster, Server
+from model_store.bundle import reader as files
+from model_store.registry.store import Store
+from model_store.scoring.scorer import Scorer, encode_records
 
 SIZES = {1: 32, 100: 8}  # Records in a request, and connections
 

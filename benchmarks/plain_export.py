@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from model_store import bundle as files
-from training.bundling import load_model
+from model_store.bundle import reader as files
 from training.data.vocabulary import read_vocabulary
+from training.export.bundling import load_model
 
 
 class PublishedAttention(nn.Module):

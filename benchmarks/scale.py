@@ -5,8 +5,8 @@ import time
 from pathlib import Path
 
 from benchmarks import common
-from model_store.store import Store
-from tests.harness import CTRSERVE, Process, Server, torchrun
+from harness.processes import CTRSERVE, Process, Server, torchrun
+from model_store.registry.store import Store
 from training.synthetic import criteo_shaped
 
 

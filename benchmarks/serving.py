@@ -11,9 +11,9 @@ from onnx import TensorProto, helper, numpy_helper
 
 from benchmarks import common
 from benchmarks.plain_export import export_plainly
-from model_store.runtime import INPUT, OUTPUT, load_graph
-from model_store.scorer import Scorer, encode_records
-from tests.harness import Process, Server, free_port
+from harness.processes import Process, Server, free_port
+from model_store.scoring.runtime import INPUT, OUTPUT, load_graph
+from model_store.scoring.scorer import Scorer, encode_records
 
 # Records in a request, whether they share a context, and connections.
 WORKLOADS = {

@@ -5,9 +5,11 @@ import sys
 
 import click
 
-from ctrserve import running_commands, store_commands, training_commands
+from ctrserve.commands import running as running_commands
+from ctrserve.commands import store as store_commands
+from ctrserve.commands import training as training_commands
 from ctrserve.options import PREFIX
-from model_store.errors import UserError, nearest
+from model_store.common.errors import UserError, nearest
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})

@@ -9,8 +9,8 @@ from typing import Any, Literal, TypeVar, get_args, get_origin
 import click
 from pydantic import BaseModel, ValidationError
 
-from model_store.errors import UserError, describe_invalid
-from model_store.store import Store
+from model_store.common.errors import UserError, describe_invalid
+from model_store.registry.store import Store
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 Settings = TypeVar("Settings", bound=BaseModel)

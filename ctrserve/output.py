@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from model_store.tables import format_table
+from model_store.common.text_tables import format_table
 
 _FIGURES = {
     "auc": "AUC",

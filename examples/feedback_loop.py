@@ -13,7 +13,7 @@ import time
 from itertools import count
 from pathlib import Path
 
-from tests.harness import CTRSERVE, TOKEN, Server
+from harness.processes import CTRSERVE, TOKEN, Server
 from training.synthetic import shop
 
 CANDIDATES, SHOWN = 50, 25

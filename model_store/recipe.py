@@ -14,8 +14,8 @@ from pydantic import (
     ValidationError,
 )
 
-from model_store.errors import UserError, describe_invalid
-from model_store.schema import Column, Strict
+from model_store.common.errors import UserError, describe_invalid
+from model_store.features.schema import Column, Strict
 
 # Each name is a module in training/models.
 ModelName = Literal[

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import httpx
 
-from tests.harness import Process, Redis, wait_for
+from harness.processes import Process, Redis, wait_for
 from training.synthetic import shop
 
 

@@ -17,15 +17,18 @@ from pydantic import BaseModel, Field
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from model_store.errors import UserError, describe_findings
-from model_store.schema import Strict
-from service import admin, admin_jobs, admin_loop, inference_protocol
-from service.engine import SNAPSHOT_SECONDS, Engine
-from service.explain import explain
-from service.feedback import Event, Events, FeedbackWriter, Receipt
-from service.front import Front, error_reply
-from service.metrics import render_metrics
-from service.predict import predict
+from model_store.common.errors import UserError, describe_findings
+from model_store.features.schema import Strict
+from service.api import open_inference as inference_protocol
+from service.api.admin import jobs as admin_jobs
+from service.api.admin import monitoring as admin_loop
+from service.api.admin import versions as admin
+from service.api.explain import explain
+from service.api.feedback import Event, Events, FeedbackWriter, Receipt
+from service.api.gateway import Front, error_reply
+from service.api.predict import predict
+from service.scoring.engine import SNAPSHOT_SECONDS, Engine
+from service.telemetry.prometheus import render_metrics
 
 _CONSOLE = Path(__file__).parent / "console"
 _CONSOLE_POLICY = (

@@ -12,12 +12,12 @@ import structlog
 import uvicorn
 from starlette.types import ASGIApp
 
-from model_store.errors import UserError
-from model_store.logs import configure_logging
-from model_store.processes import exit_with_parent
-from model_store.runtime import Device, choose_device
-from model_store.schema import Strict
-from model_store.store import Store
+from model_store.common.errors import UserError
+from model_store.common.logging import configure_logging
+from model_store.common.processes import exit_with_parent
+from model_store.features.schema import Strict
+from model_store.registry.store import Store
+from model_store.scoring.runtime import Device, choose_device
 from service.settings import Settings
 
 # uvicorn starts workers by import name, so the settings travel in the environment.
@@ -35,7 +35,7 @@ class _Plan(Strict):
 
 def worker_app() -> ASGIApp:
     from service.app import create_app
-    from service.engine import Engine
+    from service.scoring.engine import Engine
 
     plan = _Plan.model_validate_json(os.environ[_PLAN_VARIABLE])
     if os.getpid() != plan.supervisor:
@@ -76,7 +76,7 @@ def prepare(settings: Settings) -> tuple[Settings, Device]:
     device, reason = choose_device(settings.device)
     _check_address(settings.host, settings.port)
     if settings.redis_url:
-        from service.redis_tier import check_url
+        from service.scoring.redis_tier import check_url
 
         check_url(settings.redis_url)
     _log.info("chose the device", device=device, reason=reason)

@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from model_store.impressions import LoopSettings
-from model_store.retention import Retention
+from model_store.feedback.log import LoopSettings
+from model_store.registry.retention import Retention
 
 MEGABYTE = 1 << 20
 

@@ -14,8 +14,8 @@ from click.testing import CliRunner
 from hypothesis import settings
 
 from ctrserve.cli import commands
-from model_store.store import Store
-from tests.harness import Server
+from harness.processes import Server
+from model_store.registry.store import Store
 from training.synthetic import shop
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)

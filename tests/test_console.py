@@ -3,9 +3,9 @@ import json
 import pyarrow.csv
 from playwright.sync_api import expect
 
+from harness.processes import Server
 from tests.browser import console_page, sign_in
 from tests.conftest import QUICK
-from tests.harness import Server
 from training.synthetic import shop
 
 MARKUP = "<img src=x onerror=alert(1)>"

@@ -9,15 +9,15 @@ import sys
 import psutil
 import pytest
 
-from model_store.scorer import Scorer
-from tests.harness import Server, wait_for
+from harness.processes import Server, wait_for
+from model_store.scoring.scorer import Scorer
 
 # Publishes and activates, and kills itself before the given file operation.
 DIE_AT_STEP = """
 import os, shutil, sys
 from pathlib import Path
-from model_store.rollout import Rollout
-from model_store.store import Store
+from model_store.registry.rollout import Rollout
+from model_store.registry.store import Store
 
 store, left = Store(Path(sys.argv[1])), [int(sys.argv[2])]
 

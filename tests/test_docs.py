@@ -10,9 +10,9 @@ import pytest
 import yaml
 
 from ctrserve.cli import commands
+from harness.processes import Process, free_port
 from model_store.recipe import FitSettings, GateSettings, ModelName, Recipe, read_recipe
 from service.settings import Settings
-from tests.harness import Process, free_port
 
 ROOT = Path(__file__).parent.parent
 PAGES = {

@@ -11,14 +11,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from model_store import values
-from model_store.encoder import Encoder, ValueReader
-from model_store.errors import UserError
-from model_store.json_cells import values_to_cells
-from model_store.lookup import build_index
-from model_store.normalising import normal_text
-from model_store.schema import Field, Schema
-from model_store.scorer import encode_records
+from model_store.common.errors import UserError
+from model_store.features.cells import values
+from model_store.features.cells.from_json import values_to_cells
+from model_store.features.cells.normalising import normal_text
+from model_store.features.encoder import Encoder, ValueReader
+from model_store.features.index import build_index
+from model_store.features.schema import Field, Schema
+from model_store.scoring.scorer import encode_records
 from training.data.encoding import encode_batch
 from training.data.split import content_hashes
 from training.readers import read_batches
@@ -131,7 +131,7 @@ def test_words_are_not_numbers(word):
     ],
 )
 def test_times_are_the_same_in_any_zone(value, format, zone, monkeypatch):
-    from model_store.times import _parse
+    from model_store.features.cells.times import _parse
 
     monkeypatch.setitem(os.environ, "TZ", zone)
     time.tzset()

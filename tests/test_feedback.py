@@ -4,11 +4,11 @@ import time
 
 import pytest
 
-from model_store.impressions import LoopFiles, LoopSettings
-from model_store.joined import read_joined
+from harness.processes import Server, wait_for
+from model_store.feedback.joined import read_joined
+from model_store.feedback.log import LoopFiles, LoopSettings
 from tests.conftest import records_of
-from tests.harness import Server, wait_for
-from training.joining import join_closed, prune_log
+from training.feedback.joining import join_closed, prune_log
 from training.synthetic import shop
 
 LOGGING = {"log_impressions": True, "feedback_key": "key"}

@@ -7,23 +7,23 @@ import pytest
 import torch
 from torch import nn
 
-from model_store.errors import UserError
+from model_store.common.errors import UserError
 from model_store.recipe import ModelName
-from model_store.scorer import Scorer, encode_records, to_logits
-from model_store.store import Store
+from model_store.registry.store import Store
+from model_store.scoring.scorer import Scorer, encode_records, to_logits
 from tests.conftest import train
-from training.bundling import load_model
 from training.data.rows import Rows
-from training.model import Architecture, Network, backbone_of
+from training.export.bundling import load_model
+from training.fit.grda import GRDA
+from training.fit.strategies.pretraining import FieldSampler, SampledLayer
 from training.models import autofm, dcap, edcn, fnn
 from training.models.base import Shape
-from training.models.crosses import CompressedCross, VectorCross
-from training.models.folding import for_inference
-from training.models.frnet import FRNet
-from training.models.grda import GRDA
-from training.models.layers import Dropout, Products, pair_sum
-from training.models.parallel import FieldGates
-from training.models.pretraining import FieldSampler, SampledLayer
+from training.models.click_model import Architecture, Network, backbone_of
+from training.models.layers.basic import Dropout, Products, pair_sum
+from training.models.layers.crosses import CompressedCross, VectorCross
+from training.models.layers.folding import for_inference
+from training.models.layers.frnet import FRNet
+from training.models.layers.parallel import FieldGates
 
 MODELS = get_args(ModelName)
 SHORT = {
@@ -84,8 +84,8 @@ VARIANTS = [
 
 @pytest.mark.parametrize(("name", "refine", "settings"), VARIANTS)
 def test_export_rewrites_change_nothing(name, refine, settings):
-    from model_store.runtime import load_graph
-    from training.export import export_graph
+    from model_store.scoring.runtime import load_graph
+    from training.export.graph import export_graph
 
     architecture = Architecture(
         model=name, refine=refine, width=4, first_order=True, network=settings, frnet={}

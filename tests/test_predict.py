@@ -7,7 +7,7 @@ import httpx
 import numpy as np
 import pytest
 
-from tests.harness import CTRSERVE, Server
+from harness.processes import CTRSERVE, Server
 
 
 def refusal(server, status, **request):

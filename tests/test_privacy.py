@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from tests.harness import CTRSERVE, Redis, Server
+from harness.processes import CTRSERVE, Redis, Server
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="strace needs Linux")
 

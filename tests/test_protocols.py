@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 import tritonclient.http as triton
 
-from tests.harness import TOKEN, Server
+from harness.processes import TOKEN, Server
 
 ARROW = {"Content-Type": "application/vnd.apache.arrow.stream"}
 

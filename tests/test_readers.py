@@ -4,8 +4,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from model_store.errors import UserError
-from model_store.log_files import find_files
+from model_store.common.errors import UserError
+from model_store.common.input_files import find_files
 from training.readers import read_batches
 
 CLEAN = "click,item,price\n1,café,9.5\n0,b,12\n0,c,\n"

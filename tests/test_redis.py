@@ -3,7 +3,7 @@ import signal
 import numpy as np
 import pytest
 
-from tests.harness import Redis, RedisCluster, Server, wait_for
+from harness.processes import Redis, RedisCluster, Server, wait_for
 
 ALL_IN_REDIS = {"local_tier_mb": 0, "redis_deadline_ms": 200}
 

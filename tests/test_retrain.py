@@ -7,26 +7,26 @@ import pyarrow.csv
 import pytest
 import torch
 
-from model_store.errors import UserError
-from model_store.jobs import Jobs, RetrainRequest
-from model_store.log_files import files_within
+from harness.processes import CTRSERVE, Process, Server, wait_for
+from model_store.common.errors import UserError
+from model_store.common.input_files import files_within
 from model_store.recipe import GateSettings
-from model_store.retention import Retention, prune
-from model_store.rollout import Rollout
-from model_store.scorer import Scorer, encode_records
-from model_store.store import Store
+from model_store.registry.jobs import Jobs, RetrainRequest
+from model_store.registry.retention import Retention, prune
+from model_store.registry.rollout import Rollout
+from model_store.registry.store import Store
+from model_store.scoring.scorer import Scorer, encode_records
 from tests.conftest import QUICK, train
-from tests.harness import CTRSERVE, Process, Server, wait_for
-from training import job as job_module
-from training.bundling import load_model
 from training.data.inputs import Inputs
-from training.data.outcomes import Outcomes
+from training.data.labels import Outcomes
 from training.data.prepare import prepare
 from training.data.vocabulary import values_of
-from training.gate import judge
+from training.evaluate.gate import judge
+from training.export.bundling import load_model
+from training.fit.strategies.warm_start import carry_over
+from training.jobs import job as job_module
 from training.starter import train_starter
 from training.synthetic import shop
-from training.warm_start import carry_over
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +43,7 @@ def queue(server, content, **settings):
 
 def run_here(store, path, **settings):
     """A job in this process, as the worker's child runs it."""
-    from model_store.files import locked
+    from model_store.common.files import locked
 
     jobs = Jobs(store)
     job_id = jobs.submit(RetrainRequest(files=[path.name], **settings)).job_id

@@ -3,9 +3,9 @@ import json
 import numpy as np
 import pytest
 
-from model_store.errors import UserError
+from harness.processes import Server
+from model_store.common.errors import UserError
 from tests.conftest import ctrserve, score, train, write_json_lines
-from tests.harness import Server
 
 ROWS = 4000
 

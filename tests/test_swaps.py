@@ -11,18 +11,18 @@ import httpx
 import numpy as np
 import pytest
 
-from model_store import bundle as files
-from model_store.errors import Conflict
-from model_store.files import locked
-from model_store.retention import Retention, prune
-from model_store.rollout import Rollout
-from service.batcher import Batcher
-from service.impression_log import Scored
-from service.payloads import JsonPayload
-from service.tally import Tally
-from service.trials import Trials
+from harness.processes import Redis, Server, wait_for
+from model_store.bundle import reader as files
+from model_store.common.errors import Conflict
+from model_store.common.files import locked
+from model_store.registry.retention import Retention, prune
+from model_store.registry.rollout import Rollout
+from service.payloads.json import JsonPayload
+from service.scoring.batcher import Batcher
+from service.scoring.trials import Trials
+from service.telemetry.impression_log import Scored
+from service.telemetry.tally import Tally
 from tests.conftest import ctrserve, train
-from tests.harness import Redis, Server, wait_for
 
 
 @contextmanager

@@ -10,24 +10,25 @@ import pytest
 import torch
 from sklearn import metrics as reference
 
-from model_store import bundle as files
-from model_store.bound_graph import BoundGraph
-from model_store.errors import UserError
+from harness.processes import torchrun
+from model_store.bundle import reader as files
+from model_store.common.errors import UserError
 from model_store.recipe import Recipe
-from model_store.scorer import Scorer, encode_records, to_logits, to_probabilities
-from model_store.store import Store
+from model_store.registry.store import Store
+from model_store.scoring.bound_graph import BoundGraph
+from model_store.scoring.scorer import Scorer, encode_records, to_logits, to_probabilities
 from tests.conftest import ctrserve, score, train, write_json_lines
-from tests.harness import torchrun
-from training import checkpoint, metrics
+from training.common import metrics
+from training.common.progress import Progress
 from training.data import rows as encoded_rows
 from training.data.inputs import Inputs
-from training.data.outcomes import Outcomes
+from training.data.labels import Outcomes
 from training.data.prepare import prepare
 from training.data.split import RESERVED, TRAIN, VALID, row_hashes, split_rows
 from training.data.vocabulary import read_vocabulary
-from training.progress import Progress
+from training.fit import checkpoint
+from training.fit.table_optimiser import TableOptimiser
 from training.synthetic import World, shop
-from training.table_optimiser import TableOptimiser
 
 
 def parquet(path, table):
@@ -297,7 +298,7 @@ class TestInt8:
         assert Scorer(quantised).precision == "float32"
 
     def test_it_is_dropped_when_it_costs_accuracy(self, log, tmp_path, monkeypatch):
-        monkeypatch.setattr("training.bundling._INT8_AUC_LOSS", -1)
+        monkeypatch.setattr("training.export.bundling._INT8_AUC_LOSS", -1)
         train(log, tmp_path / "store", "--precision", "int8", fit={"epochs": 1})
         assert Scorer(Store(tmp_path / "store").bundle()).precision == "float32"
 

@@ -10,15 +10,15 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import tomli_w
 
-from model_store import bundle as files
-from model_store.arrow_cells import cells_of
-from model_store.bundle import Bundle
+from model_store.bundle import reader as files
+from model_store.bundle.reader import Bundle
+from model_store.common.text_tables import format_table
+from model_store.features.cells.from_arrow import cells_of
+from model_store.features.cells.values import AS_CATEGORY, AS_NUMBER, LEFT_OUT, MISSING
+from model_store.features.schema import Column, Schema
 from model_store.recipe import Recipe
-from model_store.schema import Column, Schema
-from model_store.tables import format_table
-from model_store.values import AS_CATEGORY, AS_NUMBER, LEFT_OUT, MISSING
+from training.data.inference.roles import Role, decide_roles, format_roles
 from training.data.log import Log
-from training.data.roles import Role, decide_roles, format_roles
 from training.data.vocabulary import read_vocabulary
 from training.readers import read_batches
 from training.readers.batch import Batch

@@ -15,19 +15,19 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from model_store.bundle import Metrics
-from model_store.compiled import Doubles
-from model_store.errors import UserError
-from model_store.files import replacing
-from model_store.impressions import JOINED_LABEL
+from model_store.bundle.reader import Metrics
+from model_store.common.compiled import Doubles
+from model_store.common.errors import UserError
+from model_store.common.files import replacing
+from model_store.features.cells.values import ARRAY_MARK, ITEM_BREAK, OBJECT_MARK
+from model_store.features.schema import fold_name
+from model_store.feedback.log import JOINED_LABEL
 from model_store.recipe import Recipe
-from model_store.schema import fold_name
-from model_store.scorer import Scorer
-from model_store.values import ARRAY_MARK, ITEM_BREAK, OBJECT_MARK
+from model_store.scoring.scorer import Scorer
+from training.common.metrics import summarise
 from training.data.encoding import encode_batch
+from training.data.labels import Outcomes, find_label, join_outcomes, read_outcomes
 from training.data.log import map_in_threads
-from training.data.outcomes import Outcomes, find_label, join_outcomes, read_outcomes
-from training.metrics import summarise
 from training.readers import read_batches
 from training.readers.batch import Batch
 

@@ -11,27 +11,27 @@ from typing import Any
 import numpy as np
 import torch
 
-from model_store.bundle import Bundle, Manifest
-from model_store.errors import UserError
+from model_store.bundle.reader import Bundle, Manifest
+from model_store.common.errors import UserError
 from model_store.recipe import Recipe
-from model_store.retention import prune_leftovers
-from model_store.rollout import Rollout
-from model_store.scorer import Scorer
-from model_store.store import Store
-from training import distributed
-from training.adaptation import Fitted, architecture_for, fit_adaptively
-from training.assessment import assess
-from training.bundling import write_bundle
-from training.comparison import compare_models, with_model
+from model_store.registry.retention import prune_leftovers
+from model_store.registry.rollout import Rollout
+from model_store.registry.store import Store
+from model_store.scoring.scorer import Scorer
+from training.common.machine import set_up_torch
+from training.common.progress import Progress
 from training.data.inputs import Inputs
 from training.data.prepare import Prepared, prepare
 from training.data.split import VALID
-from training.fitting import Fitter
-from training.forgetting import RowLayout
-from training.importance import permutation_importance
-from training.machine import set_up_torch
-from training.progress import Progress
-from training.warm_start import warm_model
+from training.evaluate.assessment import assess
+from training.evaluate.comparison import compare_models, with_model
+from training.evaluate.importance import permutation_importance
+from training.export.bundling import write_bundle
+from training.fit import distributed
+from training.fit.id_dropout import RowLayout
+from training.fit.loop import Fitter
+from training.fit.strategies.adaptation import Fitted, architecture_for, fit_adaptively
+from training.fit.strategies.warm_start import warm_model
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """The synthetic model that the demo serves, and that a new deployment starts with."""
 
 from model_store.recipe import Recipe
-from model_store.store import Store
+from model_store.registry.store import Store
 from training.data.inputs import Inputs
 from training.pipeline import train_and_publish
 from training.synthetic import shop

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from model_store.compiled import Doubles
+from model_store.common.compiled import Doubles
 
 LABEL = "click"
 _CHUNK_ROWS = 100_000

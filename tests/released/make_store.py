@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import tomli_w
 
-from tests.harness import CTRSERVE, Server, wait_for
+from harness.processes import CTRSERVE, Server, wait_for
 
 DAY = 86400
 FIRST_DAY = 1_700_000_000

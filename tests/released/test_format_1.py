@@ -7,13 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from model_store.scorer import Scorer, encode_records, to_probabilities
-from model_store.store import Store
+from harness.processes import Server, wait_for
+from model_store.registry.store import Store
+from model_store.scoring.scorer import Scorer, encode_records, to_probabilities
 from tests.conftest import ctrserve, score, write_json_lines
-from tests.harness import Server, wait_for
 from tests.released.make_store import as_json_lines, day_of_traffic
-from training.bundling import load_model
 from training.data.rows import Rows
+from training.export.bundling import load_model
 
 # The log grows older than any default retention.
 LOGGING = {"log_impressions": True, "log_max_days": 10**5}

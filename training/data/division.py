@@ -5,14 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from model_store import bundle as files
-from model_store.bundle import Lineage
-from model_store.compiled import Keys
-from model_store.errors import UserError, quoted
-from model_store.schema import Schema, fold_name
+from model_store.bundle import reader as files
+from model_store.bundle.reader import Lineage
+from model_store.common.compiled import Keys
+from model_store.common.errors import UserError, quoted
+from model_store.features.schema import Schema, fold_name
 from training.data.inputs import Inputs
+from training.data.labels import Outcomes, join_outcomes, read_event_times, read_outcomes
 from training.data.log import Log
-from training.data.outcomes import Outcomes, join_outcomes, read_event_times, read_outcomes
 from training.data.split import (
     RESERVED,
     TRAIN,

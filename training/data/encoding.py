@@ -1,7 +1,7 @@
 """A file's rows through the encoder, with errors that name the line."""
 
-from model_store.encoder import Encoded, Encoder, describe_problem, first_problem
-from model_store.values import LEFT_OUT, NOT_A_NUMBER
+from model_store.features.cells.values import LEFT_OUT, NOT_A_NUMBER
+from model_store.features.encoder import Encoded, Encoder, describe_problem, first_problem
 from training.readers.batch import Batch
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from model_store.bundle import Bundle
+from model_store.bundle.reader import Bundle
 from model_store.recipe import Recipe
 
 

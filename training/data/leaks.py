@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from model_store.drift import telling_slots
-from model_store.errors import UserError, quoted
-from model_store.schema import Schema, fold_name
+from model_store.common.errors import UserError, quoted
+from model_store.features.drift import telling_slots
+from model_store.features.schema import Schema, fold_name
+from training.common.metrics import auc
 from training.data.rows import Rows
-from training.metrics import auc
 
 _SUSPICIOUS_AUC = 0.97
 _FEWEST_CLICKS = 10

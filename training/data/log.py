@@ -11,7 +11,7 @@ import loky
 import numpy as np
 import pyarrow as pa
 
-from model_store.schema import fold_name
+from model_store.features.schema import fold_name
 from training.readers.batch import Batch, column_named
 
 Item = TypeVar("Item")

@@ -9,19 +9,19 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from model_store import bundle as files
-from model_store.bundle import Bundle, Lineage
-from model_store.encoder import Encoder
+from model_store.bundle import reader as files
+from model_store.bundle.reader import Bundle, Lineage
+from model_store.features.encoder import Encoder
+from model_store.features.schema import Schema, fold_name
 from model_store.recipe import Recipe
-from model_store.schema import Schema, fold_name
 from training.data import scales
 from training.data.division import Division, divide, require_both_classes
 from training.data.encoding import encode_batch
+from training.data.inference.roles import decide_roles, format_roles
 from training.data.inputs import Inputs
+from training.data.labels import Outcomes, join_outcomes, read_event_times, read_outcomes
 from training.data.leaks import refuse_leaks
 from training.data.log import Log
-from training.data.outcomes import Outcomes, join_outcomes, read_event_times, read_outcomes
-from training.data.roles import decide_roles, format_roles
 from training.data.rows import Rows, Shards, join_rows
 from training.data.split import (
     RESERVED,

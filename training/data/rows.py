@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from model_store.compiled import FloatMatrix, IdMatrix
-from training.data.outcomes import Outcomes
+from model_store.common.compiled import FloatMatrix, IdMatrix
+from training.data.labels import Outcomes
 
 # Shards are shuffled together in pools of about this size; a log that fits is read only once.
 POOL_BYTES = 256 << 20

@@ -3,11 +3,11 @@
 import numpy as np
 import pyarrow as pa
 
-from model_store.arrow_cells import cells_of
-from model_store.encoder import ValueReader
-from model_store.schema import Field
-from model_store.sequences import split_items
-from model_store.values import AS_NUMBER
+from model_store.features.cells.from_arrow import cells_of
+from model_store.features.cells.items import split_items
+from model_store.features.cells.values import AS_NUMBER
+from model_store.features.encoder import ValueReader
+from model_store.features.schema import Field
 
 SAMPLE_ROWS = 200_000
 

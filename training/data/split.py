@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from model_store.bundle import Lineage
-from model_store.compiled import Doubles, Keys
-from model_store.schema import fold_name
-from model_store.values import AS_CATEGORY, AS_NUMBER, KNOWN, NOT_A_NUMBER
+from model_store.bundle.reader import Lineage
+from model_store.common.compiled import Doubles, Keys
+from model_store.features.cells.values import AS_CATEGORY, AS_NUMBER, KNOWN, NOT_A_NUMBER
+from model_store.features.schema import fold_name
 from training.readers.batch import Batch
 
 TRAIN, VALID, RESERVED = range(3)

@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from model_store.arrow_cells import cells_of, texts_of
-from model_store.compiled import KeyMatrix
-from model_store.lookup import build_index
+from model_store.common.compiled import KeyMatrix
+from model_store.features.cells.from_arrow import cells_of, texts_of
+from model_store.features.cells.items import split_items
+from model_store.features.cells.values import AS_CATEGORY
+from model_store.features.index import build_index
+from model_store.features.schema import Schema
 from model_store.recipe import Recipe
-from model_store.schema import Schema
-from model_store.sequences import split_items
-from model_store.values import AS_CATEGORY
 from training.readers.batch import Batch
 
 # `idle` counts the retrains since a value was last seen.

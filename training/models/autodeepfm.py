@@ -6,7 +6,7 @@ from torch import Tensor
 
 from training.models import autofm
 from training.models.base import DEFAULT_HIDDEN, Rate, Shape, Widths
-from training.models.layers import mlp
+from training.models.layers.basic import mlp
 
 
 class Model(autofm.Model):

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Annotated, Literal
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from model_store.schema import Strict
+from model_store.features.schema import Strict
+from training.fit.grda import GRDA
 from training.models.base import Backbone, Shape
-from training.models.grda import GRDA
-from training.models.layers import Products
+from training.models.layers.basic import Products
 
 if TYPE_CHECKING:
-    from training.fitting import Fitter
-    from training.model import Architecture, ClickModel
+    from training.fit.loop import Fitter
+    from training.models.click_model import Architecture, ClickModel
 
 _FIRST_ALPHA = 0.6
 _SEARCH_STEPS = 3000

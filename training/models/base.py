@@ -7,8 +7,8 @@ from pydantic import Field
 from torch import nn
 
 if TYPE_CHECKING:
-    from training.fitting import Fitter
-    from training.model import Architecture, ClickModel
+    from training.fit.loop import Fitter
+    from training.models.click_model import Architecture, ClickModel
 
 Count = Annotated[int, Field(ge=1, le=4096)]
 Depth = Annotated[int, Field(ge=1, le=16)]

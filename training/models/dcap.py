@@ -13,9 +13,9 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from model_store.errors import UserError
+from model_store.common.errors import UserError
 from training.models.base import DEFAULT_HIDDEN, Backbone, Count, Depth, Rate, Shape, Widths
-from training.models.layers import Attention, linear, mlp
+from training.models.layers.basic import Attention, linear, mlp
 
 Product = Literal["inner", "outer", "kernel"]
 

@@ -3,8 +3,8 @@
 from torch import nn
 
 from training.models.base import Shape
-from training.models.crosses import VectorCross
-from training.models.parallel import Parallel
+from training.models.layers.crosses import VectorCross
+from training.models.layers.parallel import Parallel
 
 
 class Model(Parallel):

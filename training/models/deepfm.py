@@ -4,8 +4,8 @@ from torch import Tensor
 
 from training.models import fm
 from training.models.base import DEFAULT_HIDDEN, Backbone, Rate, Shape, Widths
-from training.models.layers import mlp
-from training.models.parallel import SideBySide, Temperature
+from training.models.layers.basic import mlp
+from training.models.layers.parallel import SideBySide, Temperature
 
 
 class Model(Backbone):

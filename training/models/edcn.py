@@ -2,7 +2,7 @@
 
 from training.models import dcn
 from training.models.base import Depth, Rate, Shape
-from training.models.parallel import BridgeName, Temperature
+from training.models.layers.parallel import BridgeName, Temperature
 
 
 class Model(dcn.Model):

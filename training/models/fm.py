@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from training.models.base import Backbone, Shape
-from training.models.layers import pair_sum
+from training.models.layers.basic import pair_sum
 
 
 class Model(Backbone):

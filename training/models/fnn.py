@@ -11,12 +11,12 @@ import torch
 from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
+from training.fit.strategies.pretraining import pretrain_dense, tanh_layers
 from training.models.base import Backbone, Rate, Shape, Widths
-from training.models.pretraining import pretrain_dense, tanh_layers
 
 if TYPE_CHECKING:
-    from training.fitting import Fitter
-    from training.model import Architecture, ClickModel
+    from training.fit.loop import Fitter
+    from training.models.click_model import Architecture, ClickModel
 
 _RBM_ROWS = 50_000
 

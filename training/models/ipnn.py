@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from training.models.base import DEFAULT_HIDDEN, Backbone, Rate, Shape, Widths
-from training.models.layers import Products, mlp
+from training.models.layers.basic import Products, mlp
 
 
 class Model(Backbone):

@@ -11,12 +11,12 @@ import torch
 from pydantic import NonNegativeInt
 from torch import Tensor, nn
 
+from training.fit.strategies.pretraining import FieldSampler, SampledLayer, tanh_layers
 from training.models.base import Backbone, Depth, Rate, Shape, Widths
-from training.models.pretraining import FieldSampler, SampledLayer, tanh_layers
 
 if TYPE_CHECKING:
-    from training.fitting import Fitter
-    from training.model import Architecture, ClickModel
+    from training.fit.loop import Fitter
+    from training.models.click_model import Architecture, ClickModel
 
 _BATCH_SIZE = 128
 

@@ -4,9 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from training.models.base import Shape
-from training.models.crosses import CompressedCross
-from training.models.layers import linear
-from training.models.parallel import Parallel
+from training.models.layers.basic import linear
+from training.models.layers.crosses import CompressedCross
+from training.models.layers.parallel import Parallel
 
 _MAPS = 16
 

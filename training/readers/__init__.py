@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from model_store.errors import UserError
+from model_store.common.errors import UserError
 from training.readers.batch import Batch
 from training.readers.delimited import read_delimited
 from training.readers.parquet import read_parquet

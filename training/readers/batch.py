@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from model_store.arrow_cells import cells_of
-from model_store.errors import UserError, nearest, quoted
-from model_store.schema import fold_name
-from model_store.values import Cells
+from model_store.common.errors import UserError, nearest, quoted
+from model_store.features.cells.from_arrow import cells_of
+from model_store.features.cells.values import Cells
+from model_store.features.schema import fold_name
 
 
 def column_named(name: str, columns: list[str], purpose: str, holder: object = "The log") -> str:

@@ -14,8 +14,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from model_store.compiled import Ints
-from model_store.errors import UserError, quoted
+from model_store.common.compiled import Ints
+from model_store.common.errors import UserError, quoted
 from training.readers.batch import Batch
 from training.readers.source import MAX_LINE_BYTES, Source
 

@@ -8,7 +8,7 @@ from functools import partial
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from model_store.arrow_cells import to_text
+from model_store.features.cells.from_arrow import to_text
 from training.readers.batch import Batch
 from training.readers.source import Source
 

@@ -1,0 +1,1 @@
+"""The commands. Each imports PyTorch, Arrow or ONNX Runtime only when it runs."""

@@ -1,0 +1,117 @@
+"""serve, worker and demo."""
+
+import json
+import shlex
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import click
+
+from ctrserve import options
+from model_store.common.errors import UserError
+from model_store.common.processes import start_child, supervised
+from model_store.registry.store import Store
+from service.settings import Settings, WorkerSettings
+
+
+def _work(settings: WorkerSettings) -> None:
+    from model_store.common.logging import configure_logging
+    from training.jobs.worker import run_worker
+
+    configure_logging()
+    run_worker(Store(settings.store), settings, settings.data_dir, settings.device)
+
+
+def _monitor(settings: Settings) -> None:
+    from model_store.common.logging import configure_logging
+    from training.feedback.monitor import run_monitor
+
+    configure_logging()
+    run_monitor(Store(settings.store), settings)
+
+
+def _train_starter(store: Store) -> None:
+    if not store.versions():
+        from training.starter import train_starter
+
+        train_starter(store)
+
+
+def _serve(settings: Settings) -> None:
+    from service import server
+
+    settings, device = server.prepare(settings)
+    with ExitStack() as helpers:
+        if settings.job_worker and options.can_train():
+            helpers.enter_context(supervised(_work, settings))
+        if settings.log_impressions:
+            helpers.enter_context(supervised(_monitor, settings))
+        server.serve(settings, device)
+
+
+@click.command()
+@options.options_from(Settings)
+def serve(**given: Any) -> None:
+    """Score over HTTP."""
+    _serve(options.validated(Settings, given))
+
+
+@click.command()
+@options.options_from(WorkerSettings)
+@options.option("--starter", is_flag=True, help="Give an empty store a synthetic model first")
+def worker(starter: bool, **given: Any) -> None:
+    """Run retraining jobs."""
+    options.require_training()
+    settings = options.validated(WorkerSettings, given)
+    if starter:
+        # In a child, so that the waiting worker does not keep PyTorch in memory.
+        start_child(_train_starter, Store(settings.store)).join()
+    _work(settings)
+
+
+@click.command()
+@options.options_from(Settings)
+@click.option(
+    "--write-log",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Only write the synthetic log",
+)
+@click.option(
+    "--rows", type=click.IntRange(1), default=30_000, show_default=True, help="Rows for --write-log"
+)
+@click.option(
+    "--seed", type=click.IntRange(0), default=0, show_default=True, help="Seed for --write-log"
+)
+@click.pass_context
+def demo(
+    context: click.Context, /, write_log: Path | None, rows: int, seed: int, **given: Any
+) -> None:
+    """Train on a synthetic log in a store of its own, and serve it."""
+    if write_log:
+        from training.synthetic import shop
+
+        if write_log.exists():
+            raise UserError(f"{write_log} exists; choose another file.")
+        shop().write_csv(write_log, rows, seed)
+        return
+    options.require_training()
+    with tempfile.TemporaryDirectory(prefix="ctrserve-demo-") as folder:
+        if context.get_parameter_source("store") != click.core.ParameterSource.COMMANDLINE:
+            given["store"] = folder
+        settings = options.validated(Settings, given)
+        store = Store(settings.store)
+        _train_starter(store)
+        if not store.bundle().manifest.synthetic:
+            raise UserError(f"{store.root} holds real models; the demo needs a store of its own.")
+        url, body = (
+            f"http://{settings.host}:{settings.port}",
+            json.dumps(store.bundle().schema.example_request()),
+        )
+        click.echo(
+            f"\nTry it:\n  curl {url}/predict -H 'content-type: application/json' "
+            f"-d {shlex.quote(body)}"
+        )
+        click.echo(f"The console is at {url}/console and the API's pages at {url}/docs.\n")
+        _serve(settings)

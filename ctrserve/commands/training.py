@@ -1,0 +1,179 @@
+"""train, compare, inspect and export."""
+
+from pathlib import Path
+from typing import Any, get_args
+
+import click
+
+from ctrserve import options
+from ctrserve.options import option
+from ctrserve.output import format_comparison, format_metrics
+from model_store.common.errors import UserError
+from model_store.common.input_files import find_files
+from model_store.recipe import ModelName, Recipe, Refine, read_recipe
+from model_store.registry.store import Store
+from training.common.allocators import return_freed_memory
+
+_column_options = options.together(
+    option(
+        "--config",
+        type=click.Path(exists=True, dir_okay=False, path_type=Path),
+        help="Settings in TOML",
+    ),
+    options.outcome_options,
+    option("--ignore", multiple=True, metavar="COLUMN", help="Leave a column out"),
+)
+_training_options = options.together(
+    options.data_argument,
+    _column_options,
+    option("--keep", multiple=True, metavar="COLUMN", help="Use a column that looks like a leak"),
+    option("--valid", help="Validation rows  [default: a tenth of the log]"),
+    option("--seed", type=int),
+    option("--budget", type=float, help="Seconds for comparing models  [default: 300]"),
+    options.device_option,
+    options.store_option,
+    options.json_option,
+)
+
+
+def _recipe(
+    config: Path | None, ignore: tuple[str, ...], keep: tuple[str, ...] = (), **given: Any
+) -> Recipe:
+    recipe = read_recipe(config) if config else Recipe()
+    lists = {"columns": dict.fromkeys(ignore, "ignore"), "keep": [*recipe.keep, *keep]}
+    return recipe.updated(
+        {name: value for name, value in given.items() if value is not None} | lists
+    )
+
+
+def _files(name: str | None) -> list[Path] | None:
+    return find_files([name]) if name else None
+
+
+@click.command()
+@_training_options
+@option("--test", help="Rows to report on, which training never sees")
+@option(
+    "--model", type=click.Choice([*get_args(ModelName), "auto"]), help="[default: edcn with FRNet]"
+)
+@option(
+    "--refine", type=click.Choice(get_args(Refine)), help="[default: none once --model is given]"
+)
+@option("--precision", type=click.Choice(["float32", "int8"]))
+@option(
+    "--interactions-from", metavar="VERSION", help="Use the interactions that AutoFIS kept there"
+)
+def train(
+    data: tuple[str, ...],
+    valid: str | None,
+    test: str | None,
+    device: str,
+    store: Store,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Train on click logs and publish a version."""
+    options.require_training()
+    return_freed_memory()
+    recipe, paths = _recipe(**given), (find_files(data), _files(valid), _files(test))
+    from training.data.inputs import Inputs
+    from training.pipeline import train_and_publish
+
+    published = train_and_publish(Inputs(paths[0], recipe, *paths[1:]), store, device)
+    if published is None:  # Under torchrun, only the first process publishes.
+        return
+    manifest, version = published.manifest, published.version
+    active = store.state().serving.active == version
+    if as_json:
+        options.print_json(
+            {
+                "version": version,
+                "active": active,
+                "model": manifest.model,
+                "metrics": manifest.metrics,
+            }
+        )
+        return
+    click.echo(format_metrics(manifest.metrics))
+    step = "It is active." if active else f"To serve it: ctrserve activate {version}"
+    click.echo(f"Published {version} ({manifest.model}) in {published.path}. {step}")
+
+
+@click.command()
+@_training_options
+@option("--models", help="Names parted by commas, such as lr,deepfm,edcn+frnet  [default: all]")
+def compare(
+    data: tuple[str, ...],
+    valid: str | None,
+    models: str | None,
+    device: str,
+    store: Store,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Train several models and compare accuracy, scoring cost and size."""
+    options.require_training()
+    return_freed_memory()
+    recipe, paths = _recipe(**given), find_files(data)
+    from training.data.inputs import Inputs
+    from training.pipeline import compare_on_log
+
+    names = [name.strip() for name in models.split(",")] if models else None
+    trials = compare_on_log(Inputs(paths, recipe, _files(valid)), store, device, names)
+    if as_json:
+        options.print_json({"models": trials})
+    else:
+        click.echo(format_comparison(trials))
+
+
+@click.command()
+@click.argument("data", nargs=-1)
+@_column_options
+@option(
+    "--output",
+    "-o",
+    type=click.Path(dir_okay=False, path_type=Path),
+    help="Write the schema as a config",
+)
+@options.version_option
+@options.store_option
+@options.json_option
+def inspect(
+    data: tuple[str, ...],
+    output: Path | None,
+    version: str | None,
+    store: Store,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Show how a log's columns would be read or, without one, what a version holds."""
+    from training import inspection
+
+    if len(data) == 1 and data[0] in store.versions() and not Path(data[0]).exists():
+        version = data[0]
+        data = ()
+    if output and output.exists():
+        raise UserError(f"{output} exists, and may hold your edits; choose another file.")
+    if data:
+        found = inspection.inspect_log(find_files(data), _recipe(**given))
+    else:
+        found = inspection.inspect_version(store.bundle(version))
+    if output:
+        output.write_text(found.config, encoding="utf-8")
+    if as_json:
+        options.print_json(found.facts)
+    else:
+        click.echo(found.text)
+
+
+@click.command()
+@option("--output", "-o", default="model.onnx", type=click.Path(dir_okay=False, path_type=Path))
+@options.version_option
+@options.store_option
+def export(output: Path, version: str | None, store: Store) -> None:
+    """Write one ONNX file, from ids to probabilities, with its vocabulary inside."""
+    options.require_training()
+    from training.export.standalone import export_standalone
+
+    export_standalone(store.bundle(version), output)
+    click.echo(output)

@@ -1,0 +1,1 @@
+"""The bundle: one model version as an immutable folder. docs/bundle.md describes the format."""

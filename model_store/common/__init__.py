@@ -1,0 +1,1 @@
+"""Plumbing that every package uses: errors, atomic files, processes, logging and numba types."""

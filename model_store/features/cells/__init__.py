@@ -1,0 +1,1 @@
+"""Values of any format as cells of text, and the rules for reading a cell."""

@@ -1,0 +1,67 @@
+"""Arrow columns to cells and back, for log files and Arrow requests."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from pyarrow import types
+
+from model_store.common.compiled import Ints
+from model_store.features.cells.from_json import values_to_cells
+from model_store.features.cells.normalising import normalised
+from model_store.features.cells.values import ARRAY_MARK, ITEM_BREAK, LEFT_OUT, OBJECT_MARK, Cells
+
+
+def to_text(column: pa.Array, is_number: bool = False) -> pa.Array:
+    """Typed values as the text that a request would carry. A null becomes an empty text."""
+    kind = column.type
+    if types.is_dictionary(kind):
+        return to_text(column.dictionary_decode())
+    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+        lists = column.cast(pa.list_(kind.value_type))
+        items = pa.ListArray.from_arrays(lists.offsets, to_text(lists.values))
+        joined = pc.binary_join(items, chr(ITEM_BREAK))
+        text = pc.binary_join_element_wise(chr(ARRAY_MARK), joined, "")
+        return pc.if_else(column.is_valid(), text, "")
+    if types.is_nested(kind):
+        return pc.if_else(column.is_valid(), chr(OBJECT_MARK), "")
+    if types.is_floating(kind) and not is_number:  # In a number field, any spelling will do.
+        # Through text first, so that the float32 0.1 stays 0.1. NaN is pandas's gap.
+        floats = (column if kind == pa.float64() else column.cast(pa.string())).cast(pa.float64())
+        text = texts_of(values_to_cells(floats.to_pylist()))
+        return pc.if_else(pc.is_inf(floats), floats.cast(pa.string()), text).fill_null("")
+    if types.is_timestamp(kind):
+        column = column.cast(pa.timestamp(kind.unit))
+    try:
+        return column.cast(pa.string()).fill_null("")
+    except pa.ArrowInvalid:  # Bytes that are not text, such as a UUID.
+        return pa.array([value.hex() if value else "" for value in column.to_pylist()], pa.string())
+
+
+def cells_of(columns: Sequence[pa.Array]) -> Cells:
+    """From text columns, in which a null is a key that the record left out."""
+    starts = np.empty((len(columns), len(columns[0])), np.int64)
+    ends = np.empty_like(starts)
+    texts, size = [], 0
+    for position, column in enumerate(columns):
+        _, offset_buffer, text_buffer = column.buffers()
+        offsets = np.frombuffer(offset_buffer, np.int32, len(column) + 1, 4 * column.offset)
+        texts.append(np.frombuffer(text_buffer or b"", np.uint8)[offsets[0] : offsets[-1]])
+        shift = np.int64(size) - offsets[0]
+        starts[position], ends[position] = offsets[:-1] + shift, offsets[1:] + shift
+        if column.null_count:
+            starts[position, column.is_null().to_numpy(zero_copy_only=False)] = -LEFT_OUT
+        size += len(texts[-1])
+    return normalised(Cells(np.concatenate(texts), starts.T.copy(), ends.T.copy()))
+
+
+def texts_of(cells: Cells) -> pa.Array:
+    """Every cell's text, row by row; a null for a cell that has none."""
+    starts = cells.starts.ravel()
+    absent = starts < 0
+    lengths: Ints = np.where(absent, 0, cells.ends.ravel() - starts)
+    offsets = np.concatenate([[0], np.cumsum(lengths)])
+    data = cells.data[np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])]
+    buffers = [np.packbits(~absent, bitorder="little"), offsets.astype(np.int32), data]
+    return pa.Array.from_buffers(pa.string(), len(starts), list(map(pa.py_buffer, buffers)))

@@ -1,0 +1,101 @@
+"""The cells of a list or vector field to the cells of their items."""
+
+import ast
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from model_store.common.compiled import Bytes, Int, IntMatrix, Ints, kernel
+from model_store.features.cells.from_json import values_to_cells
+from model_store.features.cells.values import (
+    ARRAY_MARK,
+    ITEM_BREAK,
+    MAX_SEQUENCE_BYTES,
+    MISSING,
+    Cells,
+)
+from model_store.features.schema import Column
+
+_OPEN, _CLOSE, _COLON, _SPACE = b"[]: "
+
+
+@kernel
+def _split(
+    data: Bytes, starts: IntMatrix, ends: IntMatrix, delimiter: Int, length: Int
+) -> tuple[IntMatrix, IntMatrix, Ints]:
+    item_starts = np.full((len(starts), length), -MISSING, np.int64)
+    item_ends = np.zeros_like(item_starts)
+    counts = np.zeros(len(starts), np.int64)
+    for row in range(len(starts)):
+        start, end, separator = starts[row, 0], ends[row, 0], delimiter
+        if start < 0:
+            continue
+        if start < end and data[start] == ARRAY_MARK:
+            start, separator = start + 1, ITEM_BREAK
+        blank = True
+        for position in range(end - 1, start - 2, -1):
+            if position >= start and data[position] != separator:
+                blank = blank and data[position] <= _SPACE
+                continue
+            if not blank:
+                counts[row] += 1
+                if counts[row] <= length:
+                    item_starts[row, length - counts[row]] = position + 1
+                    item_ends[row, length - counts[row]] = end
+            end, blank = position, True
+    return item_starts, item_ends, counts
+
+
+@kernel
+def _weight_starts(data: Bytes, starts: IntMatrix, ends: IntMatrix) -> IntMatrix:
+    after_colon = np.full(starts.shape, -MISSING, np.int64)
+    for row in range(starts.shape[0]):
+        for item in range(starts.shape[1]):
+            for position in range(max(starts[row, item], 0), ends[row, item]):
+                if data[position] == _COLON:
+                    after_colon[row, item] = position + 1
+    return after_colon
+
+
+@kernel
+def _bracketed_rows(data: Bytes, starts: IntMatrix, ends: IntMatrix) -> Ints:
+    found = np.zeros(len(starts), np.bool_)
+    for row in range(len(starts)):
+        start, end = starts[row, 0], ends[row, 0]
+        if 0 <= start < end <= start + MAX_SEQUENCE_BYTES:
+            found[row] = data[start] == _OPEN and data[end - 1] == _CLOSE
+    return np.flatnonzero(found)
+
+
+def _parse_array(text: str) -> Any:
+    """A CSV cell holds an array as JSON, or as pandas prints it. Other text stays as it is."""
+    try:
+        return msgspec.json.decode(text)
+    except (msgspec.DecodeError, RecursionError):
+        try:
+            return msgspec.convert(ast.literal_eval(text), list[str | int | float | bool | None])
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return text.strip("[]")
+
+
+def _with_arrays_parsed(column: Cells) -> Cells:
+    rows = _bracketed_rows(*column)
+    if not len(rows):
+        return column
+    parsed = values_to_cells([_parse_array(column.text(row, 0)) for row in rows])
+    starts, ends = column.starts.copy(), column.ends.copy()
+    starts[rows], ends[rows] = parsed.starts + len(column.data), parsed.ends + len(column.data)
+    return Cells(np.concatenate([column.data, parsed.data]), starts, ends)
+
+
+def split_items(column: Cells, how: Column) -> tuple[Cells, Cells | None, Ints]:
+    """The last `how.length` items of each cell, their weights if any, and how many there were."""
+    column = _with_arrays_parsed(column)
+    delimiter = ord(how.delimiter) if how.delimiter else ITEM_BREAK
+    starts, ends, counts = _split(*column, delimiter, how.length or 1)
+    if not how.weighted:
+        return Cells(column.data, starts, ends), None, counts
+    weight_starts = _weight_starts(column.data, starts, ends)
+    items = Cells(column.data, starts, np.where(weight_starts < 0, ends, weight_starts - 1))
+    return items, Cells(column.data, weight_starts, ends), counts

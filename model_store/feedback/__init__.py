@@ -1,0 +1,1 @@
+"""What the feedback loop stores: logged requests, joined rows and live accuracy."""

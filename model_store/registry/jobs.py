@@ -1,0 +1,175 @@
+"""Retraining jobs and uploaded logs, kept in the store so that they outlive any process."""
+
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from model_store.common.errors import Conflict, NotFound, Overloaded, quoted
+from model_store.common.files import is_locked, read_model, write_model
+from model_store.features.schema import Strict
+from model_store.feedback.log import LastSeconds
+from model_store.recipe import Recipe
+from model_store.registry.store import Store
+
+MAX_QUEUED = 100
+WORKERS_LOCK = "job-workers"
+_NAME = re.compile(r"\d{8}-\d{12}-[0-9a-f]{6}")
+
+
+def new_name() -> str:
+    """Unique, and in order of creation."""
+    return f"{datetime.now(UTC):%Y%m%d-%H%M%S%f}-{secrets.token_hex(3)}"
+
+
+def dataset_path(store: Store, name: str) -> Path:
+    path = store.root / "datasets" / name
+    if not _NAME.fullmatch(name) or not path.exists():
+        raise NotFound(f"There is no dataset {quoted(name)}; upload it to /admin/datasets.")
+    return path
+
+
+class RetrainRequest(Recipe):
+    """One source of rows, and any training settings that differ from the active version's."""
+
+    dataset: str | None = None
+    files: list[str] = Field([], max_length=1000)
+    feedback: bool = False
+    last_seconds: LastSeconds = None
+    inherit: bool = Field(True, description="Start from the active version's schema and settings")
+    warm_start: bool = True
+    activate: bool = Field(True, description="Go live if the gate passes")
+
+    @model_validator(mode="after")
+    def _has_one_source(self) -> Self:
+        if (self.dataset is not None) + bool(self.files) + self.feedback != 1:
+            raise ValueError("give exactly one of dataset, files and feedback")
+        if self.last_seconds and not self.feedback:
+            raise ValueError("last_seconds applies only to feedback")
+        return self
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return self.model_dump(exclude_unset=True, include=set(Recipe.model_fields))
+
+
+class Verdict(Strict):
+    passed: bool
+    reason: str
+    compared_with: str | None = None
+    figures: dict[str, Any] = {}
+
+
+class JobProgress(Strict):
+    stage: str = ""
+    step: int = 0
+    steps: int = 0
+    status: str = ""
+
+
+class Job(Strict):
+    job_id: str
+    state: Literal["queued", "running", "succeeded", "failed", "cancelled"] = "queued"
+    request: dict[str, Any]
+    created: datetime
+    started: datetime | None = None
+    finished: datetime | None = None
+    progress: JobProgress = JobProgress()
+    version: str | None = None
+    activated: bool = False
+    gate: Verdict | None = None
+    # Why the job failed, or why its version is or is not live.
+    reason: str | None = None
+
+    @property
+    def is_open(self) -> bool:
+        return self.state in ("queued", "running")
+
+
+class Jobs:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    def folder(self, job_id: str) -> Path:
+        return self.store.root / "jobs" / job_id
+
+    def lease_path(self, job_id: str) -> Path:
+        """Locked for as long as a worker runs the job."""
+        return self.folder(job_id) / "lease"
+
+    def log_path(self, job_id: str) -> Path:
+        return self.folder(job_id) / "log.txt"
+
+    def has_worker(self) -> bool:
+        return is_locked(self.store.lock_path(WORKERS_LOCK))
+
+    def submit(self, request: RetrainRequest) -> Job:
+        with self.store.lock("jobs"):
+            if request.dataset is not None:
+                dataset_path(self.store, request.dataset)
+            if sum(job.state == "queued" for job in self.read_all()) >= MAX_QUEUED:
+                raise Overloaded(f"{MAX_QUEUED} jobs are queued already.")
+            settings = request.model_dump(exclude_unset=True)
+            job = Job(job_id=new_name(), request=settings, created=datetime.now(UTC))
+            self.folder(job.job_id).mkdir(parents=True)
+            write_model(self.folder(job.job_id) / "job.json", job)
+        return job
+
+    def _read(self, job_id: str) -> Job:
+        job = _NAME.fullmatch(job_id) and read_model(self.folder(job_id) / "job.json", Job)
+        if not job:
+            raise NotFound(f"There is no job {quoted(job_id)}.")
+        return job
+
+    def read_all(self) -> Iterator[Job]:
+        for path in sorted(self.store.root.glob("jobs/*/job.json")):
+            with suppress(NotFound):
+                yield self._read(path.parent.name)
+
+    def get(self, job_id: str) -> Job:
+        return self._settled(self._read(job_id))
+
+    def all(self) -> list[Job]:
+        """Oldest first."""
+        return [self._settled(job) for job in self.read_all()]
+
+    def _settled(self, job: Job) -> Job:
+        if job.state == "running" and not is_locked(self.lease_path(job.job_id)):
+            return self.end_abruptly(job.job_id, "The worker stopped while the job was running.")
+        return job
+
+    @contextmanager
+    def editing(self, job_id: str) -> Iterator[Job]:
+        with self.store.lock("jobs"):
+            job = self._read(job_id)
+            yield job
+            if not job.is_open:
+                job.finished = job.finished or datetime.now(UTC)
+            write_model(self.folder(job_id) / "job.json", job)
+
+    def end_abruptly(self, job_id: str, reason: str) -> Job:
+        """Close a job whose process is gone. It has failed, unless it got as far as publishing."""
+        # With the disk full the record stays as it is, and the next reader comes to the same end.
+        with suppress(OSError), self.editing(job_id) as job:
+            if job.is_open:
+                made = (b.version for b in self.store.bundles() if b.manifest.job == job_id)
+                job.version = next(made, None)
+                job.state, job.reason = "succeeded" if job.version else "failed", reason
+                job.activated = (
+                    bool(job.version) and job.version == self.store.state().serving.active
+                )
+        return job
+
+    def cancel(self, job_id: str) -> Job:
+        self.get(job_id)
+        with self.editing(job_id) as job:
+            if job.version or not (job.is_open or job.state == "cancelled"):
+                done = "published" if job.version else job.state
+                raise Conflict(f"Job {job_id} can no longer be cancelled: it has {done}.")
+            job.state = "cancelled"
+        return job

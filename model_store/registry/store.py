@@ -1,0 +1,187 @@
+"""The store: a folder of versions, and the one file that says which of them serve."""
+
+import json
+import re
+import secrets
+import shutil
+import tempfile
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from model_store.bundle.reader import Bundle
+from model_store.common.errors import BadBundle, Conflict, NotFound, NotReady, UserError, quoted
+from model_store.common.files import locked, read_model, replacing, sync, write_model
+from model_store.features.schema import Strict
+
+_VERSION = re.compile(r"v[1-9][0-9]{0,8}")
+
+
+class Canary(Strict):
+    version: str
+    share: float
+    sticky_field: str | None = None
+
+
+class Serving(Strict):
+    """Which versions serve, and how."""
+
+    active: str | None = None
+    canary: Canary | None = None
+    shadow: str | None = None
+
+    @property
+    def versions(self) -> set[str]:
+        canary = self.canary.version if self.canary else None
+        return {version for version in (self.active, canary, self.shadow) if version}
+
+
+class Proposal(Strict):
+    """Versions that every worker is asked to load, without serving them yet."""
+
+    id: str
+    versions: list[str]
+    expires: float
+
+
+class State(Strict):
+    serving: Serving = Serving()
+    # Earlier active versions; a rollback returns to the last.
+    history: list[str] = []
+    # Grows with each change of `serving`.
+    revision: int = 0
+    proposal: Proposal | None = None
+
+
+class Store:
+    def __init__(self, root: Path) -> None:
+        self.root = root.absolute()
+        self.state_path = self.root / "state.json"
+
+    def folder(self, name: str) -> Path:
+        path = self.root / name
+        path.mkdir(parents=True, exist_ok=True)
+        return path
+
+    def lock_path(self, name: str) -> Path:
+        return self.folder("locks") / name
+
+    def lock(self, name: str) -> AbstractContextManager[None]:
+        return locked(self.lock_path(name))
+
+    def versions(self) -> list[str]:
+        """Oldest first."""
+        names = (path.name for path in self.root.glob("versions/v*"))
+        return sorted(filter(_VERSION.fullmatch, names), key=lambda name: int(name[1:]))
+
+    def bundle(self, version: str | None = None) -> Bundle:
+        """A version's bundle; by default the active one's."""
+        version = version or self.state().serving.active
+        if not version:
+            raise NotReady(f"The store {self.root} has no model yet; run `ctrserve train`.")
+        path = self.root / "versions" / version
+        if not _VERSION.fullmatch(version) or not path.is_dir():
+            latest = ", ".join(self.versions()[-10:]) or "none"
+            raise NotFound(f"There is no version {quoted(version)}. Latest versions: {latest}.")
+        return Bundle(path)
+
+    def bundles(self) -> Iterator[Bundle]:
+        """The versions that can be read, oldest first."""
+        for version in self.versions():
+            with suppress(BadBundle, NotFound):
+                yield self.bundle(version)
+
+    def state(self) -> State:
+        try:
+            state = read_model(self.state_path, State) or State()
+        except ValidationError:
+            raise Conflict(
+                f"{self.state_path} is damaged. Delete it, then activate a version."
+            ) from None
+        if not state.serving.active:
+            # The first version is active from the moment of its rename, so no crash comes between.
+            state.serving.active = next(iter(self.versions()), None)
+        return state
+
+    def rollback_target(self, state: State) -> str | None:
+        others = set(self.versions()) - {state.serving.active}
+        return next((version for version in reversed(state.history) if version in others), None)
+
+    def summaries(self) -> list[dict[str, Any]]:
+        """What `ctrserve versions` and /admin/models show, oldest first."""
+        shown = {"created", "model", "synthetic", "job", "metrics"}
+        summaries = []
+        for version in self.versions():
+            try:
+                manifest = self.bundle(version).manifest
+                summary = manifest.model_dump(mode="json", include=shown) | {
+                    "parent": manifest.lineage.parent
+                }
+            except UserError as error:
+                summary = {"damaged": str(error)}
+            summaries.append({"version": version, **summary})
+        return summaries
+
+    def write_state(self, state: State) -> None:
+        """The caller holds the `rollout` lock."""
+        write_model(self.state_path, state)
+
+    @contextmanager
+    def workspace(self, name: str | None = None) -> Iterator[Path]:
+        """A scratch folder on the store's file system.
+
+        A named one survives an interruption, so that the same work can resume in it.
+        """
+        work = self.folder("work")
+        path = work / name if name else Path(tempfile.mkdtemp(dir=work))
+        with locked(work / f"{path.name}.lock"):
+            path.mkdir(mode=0o700, exist_ok=True)
+            keep = False
+            try:
+                yield path
+            except KeyboardInterrupt:
+                keep = bool(name)
+                raise
+            finally:
+                if not keep:
+                    shutil.rmtree(path, ignore_errors=True)
+
+    def publish(self, staged: Path) -> str:
+        """Move a finished bundle into place, under the next version name."""
+        for path in [*staged.iterdir(), staged]:
+            sync(path)
+        with self.lock("publish"):
+            # Retention spares the newest version, so a name is never used twice.
+            version = f"v{max((int(name[1:]) for name in self.versions()), default=0) + 1}"
+            staged.rename(self.folder("versions") / version)
+            sync(self.folder("versions"))
+        self.audit("publish", version=version)
+        return version
+
+    def audit(self, action: str, **details: Any) -> None:
+        """Record an action that has happened; a full disk must not turn it into a failure."""
+        entry = {"time": datetime.now(UTC).isoformat(), "action": action, **details}
+        with suppress(OSError), self.lock("audit"), (self.root / "audit.jsonl").open("a") as log:
+            log.write(json.dumps(entry) + "\n")
+
+    def audit_entries(self, limit: int) -> list[dict[str, Any]]:
+        """Newest first."""
+        entries = []
+        with suppress(FileNotFoundError):
+            for line in reversed((self.root / "audit.jsonl").read_bytes().splitlines()[-limit:]):
+                with suppress(ValueError):  # A line that a full disk cut short.
+                    entries.append(json.loads(line))
+        return entries
+
+    def secret(self, name: str) -> str:
+        """A generated secret, kept in a file that only its owner can read."""
+        path = self.root / name
+        with self.lock("secrets"):
+            if not path.exists():
+                with replacing(path, mode=0o600) as file:
+                    file.write(secrets.token_urlsafe(32).encode())
+        return path.read_text().strip()

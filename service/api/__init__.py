@@ -1,0 +1,1 @@
+"""The HTTP routes, and the gateway that every request passes first."""

@@ -1,0 +1,1 @@
+"""The /admin routes. The gateway has checked the token."""

@@ -1,0 +1,92 @@
+"""The /admin routes for uploads and retraining."""
+
+import asyncio
+from contextlib import ExitStack, suppress
+from typing import Any
+
+from fastapi import APIRouter, Request
+from starlette.requests import ClientDisconnect
+
+from model_store.common.errors import Malformed, TooLarge, UserError
+from model_store.common.files import replacing
+from model_store.common.input_files import files_within
+from model_store.registry.jobs import Job, Jobs, RetrainRequest, new_name
+from model_store.registry.retention import prune_jobs
+from service.api.admin.versions import Actor
+from service.scoring.engine import Engine
+from service.settings import MEGABYTE
+
+_LOG_CHARACTERS = 64 << 10
+_RAW_BODY = {
+    "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+}
+
+
+def routes(engine: Engine) -> APIRouter:
+    router, store, settings = APIRouter(), engine.store, engine.settings
+    jobs = Jobs(store)
+
+    def described(job: Job) -> dict[str, Any]:
+        alive = jobs.has_worker()
+        if job.state == "queued" and not alive:
+            job.reason = "No worker is alive. The job waits until `ctrserve worker` runs."
+        return job.model_dump(mode="json") | {"worker_alive": alive}
+
+    @router.post("/datasets", openapi_extra={"requestBody": _RAW_BODY})
+    async def upload(request: Request, actor: Actor) -> dict[str, Any]:
+        """Store the raw body, a log in any format that `ctrserve train` reads."""
+        name, size, limit = new_name(), 0, int(settings.max_upload_mb * MEGABYTE)
+        too_large = TooLarge(f"The upload is larger than the limit of {limit} bytes.")
+        if int(request.headers.get("content-length", 0)) > limit:
+            raise too_large
+        if request.headers.get("content-type", "").startswith("multipart/"):
+            raise Malformed(
+                "Send the file itself as the body, as `curl --data-binary @log.csv` does."
+            )
+        with ExitStack() as stack:
+            file = stack.enter_context(replacing(store.folder("datasets") / name, mode=0o600))
+            try:
+                async for chunk in request.stream():
+                    if (size := size + len(chunk)) > limit:
+                        raise too_large
+                    await asyncio.to_thread(file.write, chunk)
+            except ClientDisconnect:
+                raise Malformed("The upload was cut short.") from None
+            if not size:
+                raise UserError("The upload is empty.")
+            await asyncio.to_thread(stack.close)
+        await asyncio.to_thread(store.audit, "upload", actor=actor, dataset=name, bytes=size)
+        await asyncio.to_thread(prune_jobs, store, settings)
+        return {"dataset": name, "bytes": size}
+
+    @router.post("/retrain", status_code=202)
+    def retrain(request: RetrainRequest, actor: Actor) -> dict[str, Any]:
+        """Queue a job. Settings that are left out are the active version's."""
+        if request.files:
+            files_within(settings.data_dir, request.files)
+        job = jobs.submit(request)
+        store.audit("retrain", actor=actor, job=job.job_id, request=job.request)
+        return described(job)
+
+    @router.get("/jobs")
+    def list_jobs() -> dict[str, Any]:
+        """Newest first."""
+        return {
+            "jobs": [described(job) for job in reversed(jobs.all())],
+            "worker_alive": jobs.has_worker(),
+        }
+
+    @router.get("/jobs/{job_id}")
+    def show_job(job_id: str) -> dict[str, Any]:
+        job, log = jobs.get(job_id), ""
+        with suppress(FileNotFoundError):
+            log = jobs.log_path(job_id).read_text(errors="replace")[-_LOG_CHARACTERS:]
+        return described(job) | {"log": log}
+
+    @router.delete("/jobs/{job_id}")
+    def cancel_job(job_id: str, actor: Actor) -> dict[str, Any]:
+        job = jobs.cancel(job_id)
+        store.audit("cancel", actor=actor, job=job_id)
+        return described(job)
+
+    return router

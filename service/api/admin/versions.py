@@ -1,0 +1,98 @@
+"""The /admin routes for versions. `Front` has checked the token."""
+
+from typing import Annotated, Any
+
+from fastapi import APIRouter, Depends, Query, Request
+from fastapi.responses import FileResponse
+from pydantic import Field
+
+from model_store.bundle import reader as files
+from model_store.common.errors import BadBundle
+from model_store.features.schema import Strict
+from model_store.registry.heartbeats import live_workers
+from model_store.registry.rollout import Rollout
+from model_store.registry.store import Canary, Serving
+from service.scoring.engine import Engine
+from service.scoring.trials import comparisons
+
+
+class Activation(Strict):
+    force: bool = Field(False, description="Accept a version that existing requests may not fit")
+
+
+class CanaryChange(Activation):
+    version: str
+    share: float = Field(gt=0, le=1)
+    sticky_field: str | None = None
+
+
+class ShadowChange(Activation):
+    version: str
+
+
+def actor(request: Request) -> str:
+    return f"admin API from {request.client.host if request.client else 'a local socket'}"
+
+
+Actor = Annotated[str, Depends(actor)]
+
+
+def routes(engine: Engine) -> APIRouter:
+    router, store = APIRouter(), engine.store
+
+    def rollout(actor: str) -> Rollout:
+        return Rollout(store, actor, engine.settings.swap_timeout_seconds)
+
+    @router.get("/models")
+    def models() -> dict[str, Any]:
+        """The versions, which of them serve, and what each worker reports."""
+        state, workers = store.state(), live_workers(store)
+        return {
+            **state.serving.model_dump(),
+            "rollback_target": store.rollback_target(state),
+            "versions": store.summaries(),
+            "workers": [
+                worker.model_dump(exclude={"statistics", "proposal"}) for worker in workers
+            ],
+            "comparisons": comparisons(workers),
+        }
+
+    @router.get("/models/{version}/report", response_class=FileResponse)
+    def report(version: str) -> FileResponse:
+        path = store.bundle(version).path / files.REPORT
+        if not path.exists():
+            raise BadBundle(f"The report of {version} is missing from its bundle.")
+        return FileResponse(path, headers={"Content-Security-Policy": "sandbox"})
+
+    @router.post("/models/{version}/activate")
+    def activate(version: str, actor: Actor, options: Activation | None = None) -> Serving:
+        """Replies once every live worker serves the version."""
+        return rollout(actor).activate(version, force=bool(options and options.force))
+
+    @router.post("/rollback")
+    def rollback(actor: Actor) -> Serving:
+        return rollout(actor).rollback()
+
+    @router.put("/canary")
+    def start_canary(change: CanaryChange, actor: Actor) -> Serving:
+        canary = Canary(**change.model_dump(exclude={"force"}))
+        return rollout(actor).set_canary(canary, force=change.force)
+
+    @router.delete("/canary")
+    def stop_canary(actor: Actor) -> Serving:
+        return rollout(actor).set_canary(None)
+
+    @router.put("/shadow")
+    def start_shadow(change: ShadowChange, actor: Actor) -> Serving:
+        return rollout(actor).set_shadow(change.version, force=change.force)
+
+    @router.delete("/shadow")
+    def stop_shadow(actor: Actor) -> Serving:
+        return rollout(actor).set_shadow(None)
+
+    @router.get("/audit")
+    def audit(limit: Annotated[int, Query(ge=1, le=10_000)] = 100) -> dict[str, Any]:
+        """Admin actions, newest first."""
+        return {"entries": store.audit_entries(limit)}
+
+    return router

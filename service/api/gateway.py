@@ -1,0 +1,167 @@
+"""What every request passes first: its key, the size limits, and one shape for errors."""
+
+import asyncio
+import hmac
+import traceback
+from collections.abc import Awaitable, Callable
+from time import perf_counter
+
+import msgspec
+import structlog
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from model_store.common.errors import Malformed, Overloaded, TooLarge, Unauthorized, UserError
+from service.settings import MEGABYTE, Settings
+from service.telemetry.tally import Tally
+
+Headers = dict[bytes, bytes]
+# A reply's content type, its body and any further headers.
+Reply = tuple[bytes, bytes, list[tuple[bytes, bytes]]]
+JSON = b"application/json"
+UPLOAD_PATH = "/admin/datasets"
+_SMALL_BODY_BYTES = MEGABYTE
+_BODY_SECONDS = 30
+# Large bodies in hand may add up to this many times the largest one allowed.
+_LARGE_BODIES = 4
+_OPEN_PATHS = {
+    "/healthz",
+    "/readyz",
+    "/metrics",
+    "/docs",
+    "/openapi.json",
+    "/v2/health/live",
+    "/v2/health/ready",
+}
+_log = structlog.get_logger()
+
+
+def error_reply(status: int, code: str, message: str) -> tuple[int, Reply]:
+    extra = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}.get(status, [])
+    message = message.encode(errors="replace").decode()
+    return status, (JSON, msgspec.json.encode({"error": message, "code": code}), extra)
+
+
+async def send_reply(send: Send, status: int, reply: Reply) -> None:
+    kind, body, extra = reply
+    headers = [(b"content-type", kind), (b"content-length", b"%d" % len(body)), *extra]
+    await send({"type": "http.response.start", "status": status, "headers": headers})
+    await send({"type": "http.response.body", "body": body})
+
+
+def _check_key(headers: Headers, name: str, *keys: str | None) -> None:
+    scheme, _, sent = headers.get(b"authorization", b"").partition(b" ")
+    sent = sent.strip() if scheme.lower() == b"bearer" else b""
+    if not any(key and hmac.compare_digest(sent, key.encode()) for key in keys):
+        raise Unauthorized(f"Send the {name} as `Authorization: Bearer ...`.")
+
+
+class Front:
+    """Plain ASGI around the FastAPI app. Scoring skips the app, for speed."""
+
+    def __init__(
+        self,
+        api: ASGIApp,
+        predict: Callable[[Scope, Headers, bytes], Awaitable[Reply]],
+        settings: Settings,
+        tally: Tally,
+    ) -> None:
+        self._api, self._predict, self._settings, self._tally = api, predict, settings, tally
+        self._max_body = int(settings.max_body_mb * MEGABYTE)
+        self._bytes_in_hand = 0
+
+    def _authorise(self, path: str, headers: Headers) -> None:
+        settings = self._settings
+        if path.startswith("/admin"):
+            _check_key(headers, "admin token", settings.admin_token)
+        elif path.startswith("/feedback"):
+            _check_key(headers, "feedback key", settings.feedback_key)
+        elif settings.api_key and path not in _OPEN_PATHS and not path.startswith("/console"):
+            _check_key(headers, "API key", settings.api_key, settings.admin_token)
+
+    async def _read_rest(
+        self, first: Message, receive: Receive, limit: int, held: list[int]
+    ) -> bytes:
+        chunks, message = [], first
+        try:
+            async with asyncio.timeout(_BODY_SECONDS):
+                while True:
+                    chunks.append(chunk := message.get("body", b""))
+                    held[0] += len(chunk)
+                    self._bytes_in_hand += len(chunk)
+                    _check_size(held[0], limit)
+                    if held[0] > 64 << 10 and self._bytes_in_hand > _LARGE_BODIES * max(
+                        self._max_body, limit
+                    ):
+                        raise Overloaded("Too many large requests are in hand; try again shortly.")
+                    if not message.get("more_body"):
+                        return b"".join(chunks)
+                    message = await receive()
+        except TimeoutError:
+            raise Malformed(f"The body did not arrive within {_BODY_SECONDS} s.") from None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._api(scope, receive, send)
+        started, path, headers = perf_counter(), scope["path"], dict(scope["headers"])
+        scoring = path == "/predict" and scope["method"] == "POST"
+        route, status, reply, held = "/predict" if scoring else "other", 200, None, [0]
+        try:
+            if not scoring or self._settings.api_key:
+                self._authorise(path, headers)
+            body = None
+            if scoring or path != UPLOAD_PATH:
+                limit = self._max_body if scoring or path.startswith("/v2") else _SMALL_BODY_BYTES
+                _check_size(int(headers.get(b"content-length", 0)), limit)
+                message = await receive()
+                body = message.get("body", b"")
+                if message.get("more_body") or len(body) > limit:
+                    body = await self._read_rest(message, receive, limit, held)
+            if scoring:
+                reply = await self._predict(scope, headers, body or b"")
+            else:
+                status = await self._through_api(scope, body, receive, send)
+        except UserError as error:
+            status, reply = error_reply(error.status, error.code, str(error))
+        except Exception as error:
+            # Only the type and the place: an error's text may quote a feature value.
+            _log.error("request failed", cause=type(error).__name__, trace=_places(error))
+            status, reply = error_reply(
+                500, "internal", "An internal error; the log has its trace."
+            )
+            if scope.get("replied"):
+                reply = None
+        finally:
+            self._bytes_in_hand -= held[0]
+        if reply:
+            await send_reply(send, status, reply)
+        if not scoring and "route" in scope:
+            route = scope["route"].path
+        self._tally.counters["requests", route, str(status)] += 1
+        self._tally.latency[route].observe(perf_counter() - started)
+        return None
+
+    async def _through_api(
+        self, scope: Scope, body: bytes | None, receive: Receive, send: Send
+    ) -> int:
+        unread = [] if body is None else [{"type": "http.request", "body": body}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        async def watch(message: Message) -> None:
+            scope.setdefault("replied", message.get("status"))
+            await send(message)
+
+        await self._api(scope, replay, watch)
+        return int(scope.get("replied", 499))
+
+
+def _check_size(size: int, limit: int) -> None:
+    if size > limit:
+        raise TooLarge(f"The body is larger than the limit of {limit} bytes.")
+
+
+def _places(error: Exception) -> list[str]:
+    return [
+        f"{frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)
+    ]

@@ -1,0 +1,1 @@
+"""A request's way through a worker's loaded versions, and keeping those up to date."""

@@ -1,0 +1,158 @@
+"""Embeddings past the local tier come from Redis, or else from the bundle's file.
+
+The table is ordered most common first, so the local tier is simply its first rows, in pages that
+every worker maps.
+"""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from threading import BoundedSemaphore
+from typing import Any
+
+import numpy as np
+import redis
+import structlog
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from model_store.common.compiled import FloatMatrix, IdMatrix
+from model_store.common.errors import UserError
+from service.settings import MEGABYTE, Settings
+from service.telemetry.tally import Tally
+
+_REST_SECONDS = 0.5
+_SOCKET_SECONDS = 1.0
+_PENDING_FILLS = 8
+_PAGE_BYTES = 4096
+_log = structlog.get_logger()
+
+
+def check_url(url: str) -> None:
+    try:
+        redis.ConnectionPool.from_url(url)
+    except ValueError as error:
+        raise UserError(f"Bad Redis URL: {error}.") from None
+
+
+class RedisCache:
+    """Redis is only ever called from other threads, so that no socket or name lookup can hold
+    a request past its deadline."""
+
+    def __init__(self, settings: Settings, tally: Tally) -> None:
+        self._settings, self._counters = settings, tally.counters
+        self._reader, self._filler = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
+        self._fills = BoundedSemaphore(_PENDING_FILLS)
+        self._client: Any = None
+        self._reading: Future[Any] = self._reader.submit(self._call, lambda client: client.ping())
+        self._rest_until = 0.0
+        self._failing = False
+
+    def _call(self, command: Callable[[Any], Any]) -> Any:
+        if self._client is None:
+            kind = redis.RedisCluster if self._settings.redis_cluster else redis.Redis
+            self._client = kind.from_url(
+                self._settings.redis_url or "",
+                socket_timeout=_SOCKET_SECONDS,
+                socket_connect_timeout=_SOCKET_SECONDS,
+                retry=Retry(NoBackoff(), 0),
+            )
+        return command(self._client)
+
+    def read(self, keys: list[bytes]) -> list[bytes | None] | None:
+        """The keys' values, or None if Redis did not answer in time."""
+        if not self._reading.done() or time.monotonic() < self._rest_until:
+            return None
+        self._reading = self._reader.submit(self._call, lambda client: client.mget(keys))
+        try:
+            values: list[bytes | None] = self._reading.result(
+                self._settings.redis_deadline_ms / 1000
+            )
+        except Exception as error:  # Whatever went wrong, the file has the same rows.
+            self._counters["redis_errors", "read"] += 1
+            self._rest_until = time.monotonic() + _REST_SECONDS
+            if not self._failing:
+                _log.warning(
+                    "Redis failed; reading embeddings from the bundle", cause=type(error).__name__
+                )
+            self._failing = True
+            return None
+        self._failing = False
+        return values
+
+    def fill(self, keys: list[bytes], values: list[bytes]) -> None:
+        def write(client: Any) -> None:
+            pipeline = client.pipeline(transaction=False)
+            for key, value in zip(keys, values, strict=True):
+                pipeline.set(key, value, ex=self._settings.redis_ttl_seconds)
+            pipeline.execute()
+
+        def finish(done: Future[Any]) -> None:
+            self._fills.release()
+            self._counters["redis_errors", "fill"] += done.exception() is not None
+
+        if self._fills.acquire(blocking=False):
+            self._filler.submit(self._call, write).add_done_callback(finish)
+        else:
+            self._counters["redis_errors", "fill_dropped"] += 1
+
+
+class TieredRows:
+    """A `RowFetcher` for one table."""
+
+    def __init__(
+        self,
+        table: FloatMatrix,
+        content_hash: str,
+        cache: RedisCache,
+        settings: Settings,
+        tally: Tally,
+    ) -> None:
+        self._table, self._cache, self._counters = table, cache, tally.counters
+        self._local_rows = min(int(settings.local_tier_mb * MEGABYTE / table[0].nbytes), len(table))
+        # The braces put a table's keys in one cluster slot, which one MGET needs.
+        self._prefix = f"ctrserve:{{{content_hash[:16]}}}:".encode()
+        random = np.random.default_rng(int(content_hash[:16], 16))
+        self._factors = random.integers(0, 2**63, table.shape[1] + 1, np.uint64) * 2 + 1
+        self._value = np.dtype([("row", "<f4", table.shape[1:]), ("check", "<u8")])
+        table[: self._local_rows].reshape(-1)[:: _PAGE_BYTES // table.itemsize].sum()  # Warm it.
+
+    def _checks(self, ids: np.ndarray, rows: FloatMatrix) -> np.ndarray:
+        """Ties a value to its table and row, so a damaged or misplaced one reads as a miss."""
+        words = rows.view(np.uint32).astype(np.uint64) @ self._factors[1:]
+        return np.asarray(words + (ids.astype(np.uint64) + 1) * self._factors[0])
+
+    def __call__(self, ids: IdMatrix) -> tuple[IdMatrix, FloatMatrix]:
+        cold = (
+            np.flatnonzero(ids >= self._local_rows) if self._local_rows < len(self._table) else ()
+        )
+        self._counters["embedding_lookups", "local"] += ids.size - len(cold)
+        if not len(cold):
+            return ids, self._table
+        wanted = ids.ravel()[cold]
+        keys = [b"%b%d" % (self._prefix, row) for row in wanted.tolist()]
+        values = self._cache.read(keys)
+        if values is None:
+            self._counters["embedding_lookups", "file"] += len(cold)
+            return ids, self._table
+        size = self._value.itemsize
+        blank = bytes(size)
+        found = np.frombuffer(
+            b"".join([v if v and len(v) == size else blank for v in values]), self._value
+        )
+        hit = found["check"] == self._checks(wanted, found["row"])
+        hits = np.flatnonzero(hit)
+        self._counters["embedding_lookups", "redis"] += len(hits)
+        if len(hits) < len(cold):
+            self._counters["embedding_lookups", "file"] += len(cold) - len(hits)
+            self._fill(np.unique(wanted[~hit]))
+        ids = ids.copy()
+        ids.ravel()[cold[hits]] = ~hits
+        return ids, np.ascontiguousarray(found["row"])
+
+    def _fill(self, ids: np.ndarray) -> None:
+        values = np.empty(len(ids), self._value)
+        values["row"] = self._table[ids]
+        values["check"] = self._checks(ids, values["row"])
+        keys = [b"%b%d" % (self._prefix, row) for row in ids.tolist()]
+        self._cache.fill(keys, values.view(f"V{self._value.itemsize}").tolist())

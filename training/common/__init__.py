@@ -1,0 +1,1 @@
+"""What every stage of training uses: outcomes, metrics, progress and machine settings."""

@@ -1,0 +1,1 @@
+"""Deciding what each of a log's columns is."""

@@ -1,0 +1,1 @@
+"""Judging a fitted model: calibration, figures, comparisons and the gate."""

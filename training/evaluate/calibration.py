@@ -1,0 +1,56 @@
+"""Platt scaling on held-out rows, held near what the training rows say when those are few."""
+
+import numpy as np
+
+from model_store.bundle.reader import Calibration
+from model_store.common.compiled import Doubles
+from model_store.scoring.scorer import sigmoid, to_probabilities
+from training.data.labels import Outcomes
+
+# Prior standard deviations. A thousand held-out rows alone would put the level off by a tenth.
+_SCALE_SPREAD = 0.2
+_LEVEL_SPREAD = 0.03
+_SMALLEST_SCALE = 0.01
+
+Scored = tuple[Doubles, Outcomes]  # Logits, and what happened
+
+
+def _newton(logits: Doubles, outcomes: Outcomes, prior: Doubles, precision: Doubles) -> Doubles:
+    """The most probable (scale, shift)."""
+    inputs = np.stack([logits, np.ones(len(logits))])
+    weights = outcomes.weights / outcomes.weights.mean()
+    found = prior.copy()
+    for _ in range(100):
+        predicted = to_probabilities(logits, Calibration(scale=found[0], shift=found[1]))
+        slope = inputs @ (weights * (predicted - outcomes.labels)) + precision * (found - prior)
+        curve = (inputs * weights * predicted * (1 - predicted)) @ inputs.T + np.diag(precision)
+        step = np.linalg.solve(curve, slope)
+        found -= step / max(1.0, 2 * np.abs(step).max())
+        if np.abs(step).max() < 1e-9:
+            break
+    return found
+
+
+def _centre(logits: Doubles, outcomes: Outcomes) -> tuple[float, float]:
+    """The logit about which scaling keeps the predicted clicks, and the variance of their level."""
+    spreads = outcomes.weights / outcomes.weights.mean() * sigmoid(logits) * sigmoid(-logits)
+    return float(np.average(logits, weights=spreads)), float(1 / spreads.sum())
+
+
+def _shift(logits: Doubles, outcomes: Outcomes, scale: float) -> float:
+    """The shift at which predicted and observed clicks are equal."""
+    return float(_newton(logits, outcomes, np.array([scale, 0.0]), np.array([1e12, 1e-3]))[1])
+
+
+def calibrate(held: Scored, valid: Scored, train: Scored, negative_rate: float) -> Calibration:
+    """`held` is the validation rows scored by a model that has not learned from them, and sets the
+    scale. `valid` and `train` are scored by the final model, and set the shift."""
+    centre, chance = _centre(*held)
+    prior, precision = np.array([1.0, centre]), np.array([_SCALE_SPREAD**-2, 1e-3])
+    scale = max(_newton(held[0] - centre, held[1], prior, precision)[0], _SMALLEST_SCALE)
+    expected = _shift(*train, scale)
+    gap = _shift(*valid, scale) - expected
+    # Validation rows that disagree beyond chance are believed.
+    spread = max(_LEVEL_SPREAD**2, gap**2 - 3 * chance)
+    shift = expected + gap * spread / (spread + chance)
+    return Calibration(scale=scale, shift=shift + np.log(negative_rate))

@@ -1,0 +1,1 @@
+"""From a fitted model to ONNX graphs and a bundle."""

@@ -1,0 +1,1 @@
+"""The monitor: joins feedback, measures live accuracy and keeps the schedule."""

@@ -1,0 +1,75 @@
+"""Training the rows of unseen and missing values, by hiding real values now and then."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor, nn
+
+from model_store.features.schema import Schema
+from training.data.rows import Rows
+
+# Any value is hidden this often, shared among the fields, so that every field's rows get examples.
+_RECORD_RATE = 0.02
+_ENOUGH_MISSING = 30
+
+
+@dataclass
+class RowLayout:
+    """What each row of the table is."""
+
+    schema: Schema
+    row_fields: Tensor
+    counts: Tensor  # Infinite for the fields' own rows
+
+    @classmethod
+    def of(cls, schema: Schema, vocabulary: pa.Table) -> "RowLayout":
+        own = np.repeat(np.arange(len(schema.fields)), np.diff(schema.first_rows))
+        fields = np.concatenate([own, vocabulary["field"].to_numpy()])
+        counts = np.concatenate([np.full(len(own), np.inf), vocabulary["count"].to_numpy()])
+        return cls(schema, torch.as_tensor(fields), torch.as_tensor(counts).float())
+
+
+class Forgetting(nn.Module):
+    """A value seen n times passes for unseen with probability strength / (strength + n).
+
+    Unseen values are most like rare ones, and the model cannot lean on a rare value's own row.
+    """
+
+    chances: Tensor
+    missing_rows: Tensor
+    missing_chances: Tensor
+    missing_weights: Tensor
+    slot_fields: Tensor
+
+    def __init__(self, layout: RowLayout, sample: Rows, strength: float) -> None:
+        super().__init__()
+        schema, rate = layout.schema, _RECORD_RATE / len(layout.schema.fields)
+        first_slots, first_rows = np.array(schema.first_slots), np.array(schema.first_rows[:-1])
+        slot_fields = np.repeat(np.arange(len(first_rows)), np.diff(first_slots))
+        # Where real gaps train the missing row, false ones would blur what a gap means.
+        gaps = (sample.ids[:, first_slots[:-1]] == first_rows).sum(axis=0)
+        chances = strength / (strength + layout.counts) + rate
+        constants = {
+            "chances": chances * layout.counts.isfinite(),
+            "missing_rows": first_rows[slot_fields].astype(np.int32),
+            "missing_chances": np.where(gaps < _ENOUGH_MISSING, rate, 0).astype(np.float32),
+            "missing_weights": np.isin(np.arange(len(slot_fields)), first_slots).astype(np.float32),
+            "slot_fields": slot_fields,
+        }
+        for name, value in constants.items():
+            self.register_buffer(name, torch.as_tensor(value))
+
+    def forward(self, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
+        draws = torch.rand_like(weights)
+        chances = self.chances.index_select(0, ids.flatten()).view_as(draws)
+        gaps = (
+            torch.rand(len(ids), len(self.missing_chances), device=ids.device)
+            < self.missing_chances
+        )
+        gaps = gaps.index_select(1, self.slot_fields)
+        ids = torch.where(draws < chances, self.missing_rows + 1, ids)
+        return torch.where(gaps, self.missing_rows, ids), torch.where(
+            gaps, self.missing_weights, weights
+        )

@@ -1,0 +1,221 @@
+"""The training loop: shuffled batches, validation, early stopping and checkpoints."""
+
+import copy
+import math
+import time
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass, field, replace
+from itertools import count, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from model_store.common.errors import UserError
+from model_store.recipe import FitSettings
+from model_store.scoring.scorer import sigmoid
+from training.common.allocators import keep_freed_memory
+from training.common.metrics import auc, log_loss
+from training.common.progress import Progress
+from training.data.rows import Rows, Shards
+from training.fit import distributed
+from training.fit.checkpoint import Checkpoint
+from training.fit.grda import GRDA
+from training.fit.id_dropout import Forgetting, RowLayout
+from training.fit.stepper import Average, Stepper
+from training.models.click_model import Architecture, ClickModel
+
+_FEWEST_STEPS = 20
+_ROWS_PER_VALIDATION = 250_000
+_NORM_ROWS = 4096
+
+
+@dataclass
+class History:
+    """How a fit went."""
+
+    title: str
+    settings: dict[str, Any]
+    curve: list[dict[str, float]] = field(default_factory=list)
+    best_epoch: float = 0.0
+    best_score: float = math.inf
+    stale: int = 0
+    step: int = 0
+    done: bool = False
+
+    def record(self, score: float, epoch: float, settings: FitSettings) -> bool:
+        """Whether this is the best score so far. Too many without a clear gain end the fit."""
+        gain = self.best_score - score
+        self.stale = 0 if gain > settings.tolerance * abs(score) else self.stale + 1
+        self.done = self.done or self.stale >= settings.patience
+        if gain > 0:
+            self.best_score, self.best_epoch = score, epoch
+        return gain > 0
+
+
+@dataclass
+class Fitter:
+    layout: RowLayout
+    train: Shards
+    valid: Rows
+    settings: FitSettings
+    device: torch.device
+    progress: Progress
+    seed: int
+    checkpoints: Path | None = None
+    # In a warm start, the model to go on from.
+    parent: ClickModel | None = None
+    deadline: float = math.inf
+    histories: list[History] = field(default_factory=list)
+    stages: Iterator[int] = field(default_factory=count)
+
+    def say(self, message: str) -> None:
+        self.progress.say(message)
+
+    def varied(self, **settings: Any) -> "Fitter":
+        return replace(self, settings=self.settings.model_copy(update=settings))
+
+    @property
+    def batch_size(self) -> int:
+        rows = self.train.size
+        scaled = min(max(2 ** round(math.log2(rows / 100)), min(256, rows // 8), 16), 4096)
+        return max(min(self.settings.batch_size or scaled, rows), 2)
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-self.train.size // self.batch_size)
+
+    def _new_seed(self) -> int:
+        """Each stage has its own seed, so a resumed run need not replay the earlier ones."""
+        seed = int(np.random.SeedSequence([self.seed, next(self.stages)]).generate_state(1)[0])
+        torch.manual_seed(seed)
+        return seed
+
+    def build(self, architecture: Architecture) -> ClickModel:
+        self._new_seed()
+        layout, sample = self.layout, self.train.sample().outcomes
+        model = ClickModel(
+            architecture, layout.schema, len(layout.counts), self.settings.embedding_std
+        )
+        rate = np.average(sample.labels, weights=sample.weights).clip(1e-6, 1 - 1e-6)
+        torch.nn.init.constant_(model.network.bias, math.log(rate / (1 - rate)))
+        return model.to(self.device)
+
+    def _batches(self, seed: int, skip: int = 0) -> Iterator[list[Tensor]]:
+        """Batches of one size without end; each process takes its share of each."""
+        size, random = self.batch_size, np.random.default_rng(seed)
+        share = max(size // distributed.processes(), 2)
+        first = min(distributed.rank() * share, size - share)
+        mean_weight = float(self.train.sample().row_weights.mean()) or 1.0
+        while True:
+            for pool in self.train.pools(random):
+                # A pool's last batch is filled up with its first rows.
+                order = np.resize(random.permutation(pool.size), (-(-pool.size // size), size))
+                order, skip = order[skip:, first : first + share], max(skip - len(order), 0)
+                arrays = pool._replace(row_weights=pool.row_weights / mean_weight)
+                tensors = [torch.as_tensor(array, device=self.device) for array in arrays]
+                for chosen in torch.as_tensor(order, device=self.device):
+                    yield [tensor.index_select(0, chosen) for tensor in tensors]
+                del pool, arrays, tensors  # Before the next pool is loaded
+
+    def with_values_hidden(self, rows: Rows) -> Rows:
+        self._new_seed()
+        hide = Forgetting(self.layout, self.train.sample(), strength=1.0)
+        ids, weights = hide(torch.as_tensor(rows.ids), torch.as_tensor(rows.weights))
+        return rows._replace(ids=ids.numpy(), weights=weights.numpy())
+
+    def _stepper(self, model: ClickModel, seed: int, grda: GRDA | None = None) -> Stepper:
+        keep_freed_memory()
+        settings, forgetting = self.settings, None
+        distributed.copy_first(model.state_dict().values())
+        torch.manual_seed(seed + distributed.rank())
+        if settings.forgetting:
+            forgetting = Forgetting(self.layout, self.train.sample(), settings.forgetting)
+            forgetting.to(self.device)
+        return Stepper(model, settings, forgetting, grda, warm=self.parent is not None)
+
+    def _is_out_of_time(self) -> bool:
+        return (
+            self.deadline < math.inf and distributed.everyone(time.monotonic() > self.deadline)[0]
+        )
+
+    def run(self, model: ClickModel, steps: int, title: str, grda: GRDA | None = None) -> None:
+        """Take a fixed number of steps, with no validation."""
+        seed = self._new_seed()
+        stepper = self._stepper(model.train(), seed, grda)
+        with self.progress.stage(title, steps):
+            for batch in islice(self._batches(seed), steps):
+                stepper(*batch)
+                self.progress.advance()
+                if self._is_out_of_time():
+                    break
+
+    def _validate(self, model: ClickModel, history: History, started: float) -> float:
+        """The monitored figure, of which less is better."""
+        logits, outcomes = model.logits(self.valid), self.valid.outcomes
+        if not np.isfinite(logits).all():
+            if not history.curve:
+                raise UserError("Training diverged. Lower [fit] learning_rate.")
+            return math.inf
+        epoch, loss = history.step / self.steps_per_epoch, log_loss(sigmoid(logits), outcomes)
+        ranking = auc(logits, outcomes) or 0.5
+        seconds = time.monotonic() - started
+        history.curve.append({"epoch": epoch, "seconds": seconds, "logloss": loss, "auc": ranking})
+        self.progress.show(f"epoch {epoch:.2f}, validation log loss {loss:.4f}, AUC {ranking:.4f}")
+        return distributed.everyone(-ranking if self.settings.monitor == "auc" else loss)[0]
+
+    @property
+    def _steps_per_validation(self) -> int:
+        """Large logs often peak inside their first epoch."""
+        per_epoch = self.steps_per_epoch
+        if per_epoch < _FEWEST_STEPS:
+            return per_epoch * -(-_FEWEST_STEPS // per_epoch)
+        return -(-per_epoch // min(-(-self.train.size // _ROWS_PER_VALIDATION), 10))
+
+    def fit(self, model: ClickModel, title: str, epochs: float | None = None) -> History:
+        """Leave the best weights in `model`. With `epochs`, run exactly so long, unvalidated."""
+        settings, per_epoch, seed = self.settings, self.steps_per_epoch, self._new_seed()
+        started = time.monotonic()
+        stepper = self._stepper(model, seed)
+        average = Average(model, settings.averaging * per_epoch, stepper.table.lazy)
+        best = copy.deepcopy(model)
+        checkpoint = Checkpoint(
+            self.checkpoints and self.checkpoints / f"checkpoint-{seed}",
+            {"model": model, "average": average.model, "best": best, "stepper": stepper},
+        )
+        history = History(
+            **checkpoint.restore() or {"title": title, "settings": settings.model_dump()}
+        )
+        if history.step:
+            self.say(f"{title}: resuming at epoch {history.step / per_epoch:.2f}.")
+        batches, norm_rows = self._batches(seed, history.step), self.train.sample(_NORM_ROWS)
+        norm_rows = norm_rows.take(np.arange(max(norm_rows.size, 2)) % norm_rows.size)
+        last_step = max(round((epochs or settings.epochs) * per_epoch), 1)
+        with self.progress.stage(title, last_step, history.step):
+            while not history.done:
+                model.train()
+                late = False
+                for batch in islice(
+                    batches, min(self._steps_per_validation, last_step - history.step)
+                ):
+                    stepper(*batch)
+                    history.step += 1
+                    average.update(history.step)
+                    self.progress.advance()
+                    if late := self._is_out_of_time():
+                        break
+                history.done = late or history.step >= last_step
+                if not epochs or history.done:
+                    judged = average.measured(norm_rows)
+                    score = 0.0 if epochs else self._validate(judged, history, started)
+                    if history.record(score, history.step / per_epoch, settings):
+                        best.load_state_dict(judged.state_dict())
+                    else:
+                        stepper.rate.mul_(settings.rate_cut)
+                if not history.done:
+                    checkpoint.save_if_due(asdict(history))
+        model.load_state_dict(best.state_dict())
+        self.histories.append(history)
+        return history

@@ -1,0 +1,1 @@
+"""Which fits to run: searches, pre-training, warm starts and teachers."""

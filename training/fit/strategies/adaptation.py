@@ -1,0 +1,173 @@
+"""Fitting without tuning: validation rows choose the regularisation."""
+
+import copy
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from model_store.common.compiled import Doubles
+from model_store.recipe import Recipe
+from training.data.rows import Rows, Shards, join_rows
+from training.fit.loop import Fitter, History
+from training.fit.strategies.distillation import Ensemble, Family, distil
+from training.fit.strategies.trees import Trees
+from training.models.click_model import Architecture, ClickModel, backbone_of, check_architecture
+
+# Work is counted in rows visited times the network's input width, never in seconds, so that a
+# seed gives the same model on a busy machine. A core does about 7 million a second.
+_WORK_FOR_TEACHERS = 1e8
+_MAX_ROUNDS = 4
+_LARGEST_SEARCHED_EPOCH = 4e7
+_SEARCHED = ("learning_rate", "embedding_penalty", "network_penalty", "forgetting")
+_LARGEST_REFITTED_ROWS = 500_000
+
+
+@dataclass
+class Fitted:
+    model: ClickModel
+    # The model itself or, if that has learned from the validation rows, its twin that has not.
+    validated: ClickModel
+    # What a distilled model's teachers, before they saw the validation rows, made of them.
+    teachers_logits: Doubles | None = None
+
+
+class _Found(NamedTuple):
+    model: ClickModel
+    fitter: Fitter
+    history: History
+    level: str
+
+
+def architecture_for(recipe: Recipe, fields: int) -> Architecture:
+    assert recipe.model != "auto"
+    backbone = backbone_of(recipe.model or "edcn")
+    architecture = Architecture(
+        model=recipe.model or "edcn",
+        refine=recipe.refine or ("none" if recipe.model else "frnet"),
+        # EDCN's cost grows with the square of fields * width.
+        width=recipe.width or backbone.default_width or min(max(200 // fields * 2, 4), 16),
+        first_order=(backbone.first_order or not recipe.model)
+        if recipe.first_order is None
+        else recipe.first_order,
+        network=recipe.network,
+        frnet=recipe.frnet,
+    )
+    check_architecture(architecture)
+    return architecture
+
+
+def _inputs(architecture: Architecture, fitter: Fitter) -> int:
+    return len(fitter.layout.schema.fields) * min(architecture.width, 32)
+
+
+def _is_small(architecture: Architecture, fitter: Fitter) -> bool:
+    return fitter.train.size * _inputs(architecture, fitter) <= _LARGEST_SEARCHED_EPOCH
+
+
+def _candidates(architecture: Architecture, fitter: Fitter, small: bool) -> dict[str, Fitter]:
+    """Fitters with every unset setting filled in, the likeliest first."""
+    rows = fitter.train.size
+    if not backbone_of(architecture.model).normalised:
+        levels = {"strong": (1e-2, 20 / rows, 1e-5, 5.0), "light": (1e-2, 2 / rows, 1e-5, 1.0)}
+    elif small:
+        levels = {"strong": (3e-3, 1e-3, 3e-3, 20.0), "light": (3e-3, 5e-3, 3e-5, 3.0)}
+    else:
+        levels = {"scaled": (3e-3, min(300 / rows, 3e-3), min(200 / rows, 1e-3), 10.0)}
+    given = fitter.settings.model_dump(exclude_none=True)
+    order = list(levels)[:: 1 if rows < 100_000 else -1]
+    filled = {
+        level: fitter.varied(**dict(zip(_SEARCHED, levels[level], strict=True)) | given)
+        for level in order
+    }
+    if not (small and fitter.settings.adapt) or given.keys() >= set(_SEARCHED):
+        return {order[0]: filled[order[0]]}
+    return filled
+
+
+def _start(architecture: Architecture, fitter: Fitter) -> ClickModel:
+    if fitter.parent:
+        return copy.deepcopy(fitter.parent)
+    return backbone_of(architecture.model).pretrained(architecture, fitter)
+
+
+def fit_once(architecture: Architecture, fitter: Fitter) -> ClickModel:
+    fitter = next(iter(_candidates(architecture, fitter, _is_small(architecture, fitter)).values()))
+    model = _start(architecture, fitter)
+    fitter.fit(model, architecture.title)
+    return model
+
+
+def _refit(best: _Found) -> ClickModel:
+    """Learn from the validation rows too, which in a log with times are the latest."""
+    model, fitter, epochs = best.model, best.fitter, best.history.best_epoch
+    same_steps = fitter.varied(batch_size=fitter.batch_size)
+    if epochs <= 1 or fitter.train.size > _LARGEST_REFITTED_ROWS:
+        rate = (fitter.settings.learning_rate or 0) / 3
+        model, epochs = copy.deepcopy(model), 1
+        again = replace(same_steps.varied(learning_rate=rate), train=Shards.of(fitter.valid))
+    else:
+        again = replace(same_steps, train=fitter.train + Shards.of(fitter.valid))
+        model = _start(model.architecture, fitter)
+    again.fit(model, "with the validation rows", epochs)
+    return model
+
+
+def _search(
+    architecture: Architecture, fitter: Fitter, small: bool = True, only: str | None = None
+) -> _Found:
+    """The best of the candidate settings."""
+    candidates, tried = _candidates(architecture, fitter, small), []
+    for level in [only] if only in candidates else candidates:
+        model = _start(architecture, candidates[level])
+        architecture = model.architecture  # With what its own search has selected
+        title = architecture.title + f", {level} penalties" * (len(candidates) > 1)
+        tried.append(_Found(model, candidates[level], candidates[level].fit(model, title), level))
+    return min(tried, key=lambda found: found.history.best_score)
+
+
+def _family(found: _Found) -> Family:
+    def fit(train: Shards, valid: Rows) -> ClickModel:
+        fitter = replace(found.fitter, train=train, valid=valid, histories=[])
+        model = _start(found.model.architecture, fitter)
+        fitter.fit(model, f"teacher {model.architecture.title}")
+        return model
+
+    return Family(fit, [found.model])
+
+
+def _taught(architecture: Architecture, fitter: Fitter, own_validation: bool) -> Fitted:
+    fields = len(fitter.layout.schema.fields)
+    plain = replace(fitter.varied(**dict.fromkeys(_SEARCHED)), parent=None)
+    wide = Recipe(model="ipnn", width=min(max(320 // fields, 4), 32), network={"dropout": 0.2})
+    products, linear = (
+        _search(architecture_for(each, fields), plain) for each in (wide, Recipe(model="lr"))
+    )
+    # The quicker network has shown how much regularisation this log needs.
+    served = _search(architecture, fitter, only=products.level)
+
+    def fit_trees(train: Shards, valid: Rows) -> Trees:
+        return Trees(replace(fitter, train=train, valid=valid))
+
+    work = served.history.step * served.fitter.batch_size * _inputs(architecture, fitter)
+    rounds = min(int(_WORK_FOR_TEACHERS / work), _MAX_ROUNDS)
+    # A warm start's model alone knows the earlier logs, so it teaches whatever it costs.
+    networks = [products, linear, served] if rounds or fitter.parent else [products, linear]
+    families = [*map(_family, networks), Family(fit_trees, [Trees(fitter)])]
+    if parent := fitter.parent:
+        families.append(Family(lambda *_: parent, [parent]))
+    ensemble = Ensemble(families, fitter.valid)
+    rows = join_rows([*fitter.train, *[fitter.valid] * own_validation])
+    ensemble.add_rounds(rows, max(rounds, 1), fitter.seed)
+    student = copy.deepcopy(served.model)
+    distil(ensemble, student, rows, served.fitter)
+    if own_validation:
+        return Fitted(student, served.model, ensemble.validation_logits())
+    return Fitted(student, student)
+
+
+def fit_adaptively(architecture: Architecture, fitter: Fitter, own_validation: bool) -> Fitted:
+    """With `own_validation`, the validation rows came out of the log and are learned from last."""
+    adapt, small = fitter.settings.adapt, _is_small(architecture, fitter)
+    if adapt and small and backbone_of(architecture.model).normalised:
+        return _taught(architecture, fitter, own_validation)
+    best = _search(architecture, fitter, small)
+    return Fitted(_refit(best) if adapt and own_validation else best.model, best.model)

@@ -1,0 +1,1 @@
+"""Retraining jobs, and the worker that runs them."""

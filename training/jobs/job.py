@@ -1,0 +1,154 @@
+"""One retraining job: train, gate, publish and, if the gate passes, activate."""
+
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from model_store.bundle.reader import Bundle
+from model_store.common.errors import BadBundle, NotReady, UserError
+from model_store.common.files import locked
+from model_store.common.input_files import files_within
+from model_store.features.schema import fold_name
+from model_store.feedback.joined import training_lines
+from model_store.feedback.log import LoopFiles
+from model_store.recipe import Recipe
+from model_store.registry.jobs import JobProgress, Jobs, RetrainRequest, Verdict, dataset_path
+from model_store.registry.rollout import Rollout
+from model_store.registry.store import Store
+from model_store.scoring.scorer import Scorer
+from training.common.machine import set_up_torch
+from training.common.progress import Progress
+from training.data.inputs import Inputs
+from training.evaluate.gate import run_gate
+from training.fit.strategies.warm_start import NETWORK_SETTINGS
+from training.pipeline import Trained, build_bundle
+
+
+class _JobProgress(Progress):
+    def __init__(self, jobs: Jobs, job_id: str) -> None:
+        super().__init__()
+        self._jobs, self._job_id, self._status, self._written = jobs, job_id, "", 0.0
+
+    def show(self, status: str) -> None:
+        super().show(status)
+        self._status = status
+
+    def advance(self) -> None:
+        super().advance()
+        if time.monotonic() - self._written > 0.5:
+            self._written = time.monotonic()
+            with self._jobs.editing(self._job_id) as job:
+                job.progress = JobProgress(
+                    stage=self.title, step=self.step, steps=self.steps, status=self._status
+                )
+
+
+def _recipe(request: RetrainRequest, base: Bundle | None) -> Recipe:
+    recipe, settings = base.manifest.recipe.inheritable() if base else Recipe(), request.settings
+    if base and settings.get("model", recipe.model) != recipe.model:
+        # One model's settings mean nothing to another.
+        recipe = recipe.model_copy(
+            update={name: getattr(Recipe(), name) for name in NETWORK_SETTINGS}
+        )
+    if request.feedback:
+        if request.weight or request.negative_rate != 1:
+            raise UserError("Joined feedback is neither weighted nor down-sampled.")
+    elif base:
+        before = base.manifest.recipe
+        for name, unset in (("negative_rate", "1"), ("weight", "null")):
+            if getattr(before, name) != getattr(recipe, name) and name not in settings:
+                raise UserError(
+                    f"{base.version} was trained with {name} = {getattr(before, name)!r}, which "
+                    f"describes its data. Give this log's {name}, or {unset} for none."
+                )
+    return recipe.updated(settings)
+
+
+def _paths(
+    request: RetrainRequest, inputs: Inputs, store: Store, data_dir: Path | None, workspace: Path
+) -> list[Path]:
+    if request.dataset is not None:
+        return [dataset_path(store, request.dataset)]
+    if request.files:
+        return files_within(data_dir, request.files)
+    keys = None
+    if inputs.rival and inputs.keep_schema:
+        named = [
+            *(field.name for field in inputs.rival.schema.fields),
+            *inputs.recipe.columns,
+            inputs.recipe.group or "",
+        ]
+        keys = set(map(fold_name, named))
+    since = time.time() - request.last_seconds if request.last_seconds else 0
+    path = workspace / "feedback.jsonl"
+    with path.open("wb") as file:
+        file.writelines(training_lines(LoopFiles(store), since, keys))
+    if not path.stat().st_size:
+        raise UserError(
+            "There is no joined feedback yet: no attribution window has closed on a shown record."
+        )
+    return [path]
+
+
+def _verdict(trained: Trained, rival: Bundle | None) -> Verdict:
+    if rival is None:
+        return Verdict(passed=True, reason="there is no real version to compare it with")
+    try:
+        verdict = run_gate(trained.data, trained.scorer, Scorer(rival))
+    except BadBundle as error:
+        verdict = Verdict(passed=False, reason=str(error).rstrip("."))
+    return verdict.model_copy(update={"compared_with": rival.version})
+
+
+def _retrain(jobs: Jobs, job_id: str, data_dir: Path | None, device: str) -> None:
+    store, request = jobs.store, RetrainRequest(**jobs.get(job_id).request)
+    progress, rival = _JobProgress(jobs, job_id), None
+    with ExitStack() as stack:
+        with store.lock("rollout"), suppress(NotReady):
+            active = store.bundle()
+            stack.enter_context(
+                locked(store.lock_path(active.version), shared=True)
+            )  # Against retention
+            rival = None if active.manifest.synthetic else active
+        workspace = stack.enter_context(store.workspace(f"job-{job_id}"))
+        base = rival if request.inherit else None
+        recipe = _recipe(request, base)
+        inputs = Inputs(
+            [],
+            recipe,
+            rival=rival,
+            keep_schema=bool(base),
+            warm_start=bool(base) and request.warm_start,
+        )
+        inputs.train = _paths(request, inputs, store, data_dir, workspace)
+        trained = build_bundle(inputs, store, workspace, progress, set_up_torch(device), job=job_id)
+        verdict = _verdict(trained, rival)
+        with jobs.editing(job_id) as job:
+            if job.state != "running":
+                return
+            job.version = version = store.publish(trained.scorer.bundle.path)
+            job.gate = verdict
+        stack.enter_context(locked(store.lock_path(version), shared=True))
+        activated, reason = False, verdict.reason
+        rollout = Rollout(store, f"job {job_id}")
+        try:
+            if verdict.passed and not request.activate and store.state().serving.active != version:
+                reason += ", but the request said not to activate it"
+            elif verdict.passed and rival:
+                activated = bool(rollout.activate(version, replacing=rival.version))
+            elif verdict.passed and not (activated := rollout.replace_starter(version)):
+                reason = "another version became active meanwhile"
+        except UserError as error:
+            activated, reason = store.state().serving.active == version, str(error).rstrip(".")
+    with jobs.editing(job_id) as job:
+        job.state, job.activated = "succeeded", activated
+        job.reason = f"{version} is {'live' if activated else 'published and held'}: {reason}."
+        progress.say(job.reason)
+
+
+def run_job(store: Store, job_id: str, data_dir: Path | None, device: str) -> None:
+    jobs = Jobs(store)
+    try:
+        _retrain(jobs, job_id, data_dir, device)
+    except (UserError, OSError, MemoryError) as error:
+        jobs.end_abruptly(job_id, str(error) or "Memory ran out.")

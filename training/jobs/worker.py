@@ -1,0 +1,93 @@
+"""`ctrserve worker`: takes queued jobs one at a time, each in a process of its own."""
+
+import os
+import signal
+import sys
+import time
+from datetime import UTC, datetime
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+
+import structlog
+
+from model_store.common.errors import UserError
+from model_store.common.files import locked
+from model_store.common.processes import start_child
+from model_store.registry.jobs import WORKERS_LOCK, Jobs
+from model_store.registry.retention import Retention, prune
+from model_store.registry.store import Store
+from training.common.allocators import return_freed_memory
+
+_POLL_SECONDS = 0.2
+_PRUNE_SECONDS = 600
+_log = structlog.get_logger()
+
+
+def _job_process(store: Store, job_id: str, data_dir: Path | None, device: str) -> None:
+    return_freed_memory()
+    os.nice(19)
+    # At this priority a thread is often held up, and the others would spin while they wait for it.
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    with Jobs(store).log_path(job_id).open("a") as log:
+        for stream in (sys.stdout, sys.stderr):
+            os.dup2(log.fileno(), stream.fileno())
+    from training.jobs.job import run_job
+
+    run_job(store, job_id, data_dir, device)
+
+
+def _cause_of_death(process: BaseProcess) -> str:
+    code = process.exitcode or 0
+    if code >= 0:
+        return f"The training process exited with status {code}; see the job's log."
+    memory = ", as happens when memory runs out" * (code == -signal.SIGKILL)
+    return f"The training process was killed by {signal.Signals(-code).name}{memory}."
+
+
+def _run(jobs: Jobs, job_id: str, data_dir: Path | None, device: str) -> None:
+    with locked(jobs.lease_path(job_id)):
+        with jobs.editing(job_id) as job:
+            if job.state != "queued":
+                return
+            job.state, job.started = "running", datetime.now(UTC)
+        _log.info("job started", job=job_id)
+        process = start_child(_job_process, jobs.store, job_id, data_dir, device)
+        try:
+            while process.is_alive() and jobs.get(job_id).state != "cancelled":
+                process.join(_POLL_SECONDS)
+        except (KeyboardInterrupt, SystemExit):
+            # The worker is being stopped on purpose, so the job waits for the next one.
+            with jobs.editing(job_id) as job:
+                if job.state == "running" and not job.version:
+                    job.state = "queued"
+            raise
+        finally:
+            if process.is_alive():
+                process.kill()
+                process.join()
+        _log.info(
+            "job ended", job=job_id, state=jobs.end_abruptly(job_id, _cause_of_death(process)).state
+        )
+
+
+def run_worker(store: Store, retention: Retention, data_dir: Path | None, device: str) -> None:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
+    jobs, pruned, seen = Jobs(store), 0.0, None
+    with locked(store.lock_path(WORKERS_LOCK), shared=True), store.lock("job-runner"):
+        while True:
+            try:
+                # Any new job changes the folder, so an idle worker reads nothing else.
+                stamp = store.folder("jobs").stat().st_mtime_ns, int(time.time() / 5)
+                queued = (
+                    [job for job in jobs.all() if job.state == "queued"] if stamp != seen else []
+                )
+                seen = None if queued else stamp
+                if queued:
+                    _run(jobs, queued[0].job_id, data_dir, device)
+                if queued or time.time() - pruned > _PRUNE_SECONDS:
+                    pruned = time.time()
+                    prune(store, retention)
+            except (OSError, UserError) as error:
+                _log.error("the worker cannot use the store", cause=str(error))
+                time.sleep(5)
+            time.sleep(_POLL_SECONDS)
