@@ -32,7 +32,7 @@ def train(options, log, *more, env=None):
 
 
 def kept_interactions(result):
-    return result["manifest"].details["architecture"]["network"].get("interactions")
+    return result["details"].architecture.interactions
 
 
 def recipes(options):

@@ -7,12 +7,14 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks import common
-from harness.processes import CTRSERVE, Redis, Server
+from harness.processes import CTRSERVE
+from harness.redis_servers import Redis
+from harness.server import Server
 from model_store.registry.store import Store
 from model_store.scoring.scorer import Scorer, to_logits, to_probabilities
 from training.data.encoding import encode_batch
 from training.data.rows import Rows
-from training.export.bundling import load_model
+from training.models.click_model import load_model
 from training.readers import read_batches
 
 

@@ -73,12 +73,12 @@ def write_config(path, config):
 
 
 def train(log, store, *options, env=None):
-    """`ctrserve train`'s result, with its seconds and the version's manifest."""
+    """`ctrserve train`'s result, with its seconds and the version's details."""
     done = run(*CTRSERVE, "train", log, "--store", store, "--json", *options, env=env)
     result = json.loads(done.stdout)
     return result | {
         "seconds": done.seconds,
-        "manifest": Store(store).bundle(result["version"]).manifest,
+        "details": Store(store).bundle(result["version"]).details,
     }
 
 
@@ -126,11 +126,11 @@ def write_bodies(path, bodies):
 
 
 def peer_python(work, name):
-    """Each peer gets an environment of its own, from peers/NAME.txt."""
+    """Each peer gets an environment of its own, from peers/requirements/NAME.txt."""
     folder = work / "environments" / name
     if not (folder / "ready").exists():
         run(sys.executable, "-m", "venv", folder)
-        run(folder / "bin/pip", "install", "-r", HERE / "peers" / f"{name}.txt")
+        run(folder / "bin/pip", "install", "-r", HERE / "peers/requirements" / f"{name}.txt")
         (folder / "ready").touch()
     return folder / "bin/python"
 

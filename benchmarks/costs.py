@@ -10,14 +10,15 @@ import numpy as np
 from benchmarks import common
 from model_store.features.encoder import Encoder
 from model_store.features.index import build_index
-from model_store.features.requests import PART_RECORDS, Part, RequestDecoder
-from model_store.features.schema import Field, Schema
+from model_store.features.parts import BATCH_RECORDS, encode_or_raise
+from model_store.features.requests import RequestDecoder
+from model_store.features.schema import Schema
 from model_store.recipe import ModelName, Recipe
 from model_store.scoring.embeddings import gather
 from model_store.scoring.runtime import load_graph
 from training.evaluate.comparison import with_model
 from training.export.graph import export_graph
-from training.fit.strategies.adaptation import architecture_for
+from training.models.architecture import architecture_for
 from training.models.click_model import Network
 
 FIELDS, BATCHES = (10, 39, 200), (1, 100, 10_000)
@@ -61,16 +62,16 @@ def model_cell(name, fields):
         architecture_for(with_model(Recipe(), name), fields), list(map(str, range(fields)))
     )
     run = load_graph(export_graph(network, largest_norm=1).SerializeToString(), threads=1)
-    vectors = random.normal(0, 0.1, (PART_RECORDS, fields, sum(network.widths))).astype(np.float32)
+    vectors = random.normal(0, 0.1, (BATCH_RECORDS, fields, sum(network.widths))).astype(np.float32)
     return cell(
         lambda size: (
-            lambda: [run(vectors[: size - first]) for first in range(0, size, PART_RECORDS)]
+            lambda: [run(vectors[: size - first]) for first in range(0, size, BATCH_RECORDS)]
         )
     )
 
 
 def type_cell(how, draw, fields):
-    schema = Schema(label="y", fields=[Field(name=f"f{n}", **how) for n in range(fields)])
+    schema = Schema(label="y", fields=[{"name": f"f{n}", **how} for n in range(fields)])
     decoder = RequestDecoder(
         Encoder(schema, build_index(np.zeros(0, np.uint64), np.zeros(0, np.int64), 1))
     )
@@ -79,8 +80,7 @@ def type_cell(how, draw, fields):
 
     def work(body):
         for part in decoder.decode(body, 10_000).parts:
-            (ids, weights, _), errors, _ = Part.encode_together([part])
-            assert not errors
+            ids, weights, _ = encode_or_raise([part]).encoded
             gather(table, ids, table, weights, slots)
 
     return cell(

@@ -14,13 +14,14 @@ import numpy as np
 import torch
 
 from benchmarks import common
-from harness.processes import Server
-from model_store.bundle import reader as files
+from harness.server import Server
+from model_store.bundle import file_names
+from model_store.features.requests import encode_records
 from model_store.recipe import ModelName
 from model_store.registry.store import Store
 from model_store.scoring.bound_graph import BoundGraph
 from model_store.scoring.runtime import choose_device
-from model_store.scoring.scorer import Scorer, encode_records, to_probabilities
+from model_store.scoring.scorer import Scorer, to_probabilities
 from training.synthetic import shop
 
 # For an H100
@@ -31,7 +32,7 @@ TRAINED_ROWS_A_SECOND = 1_500_000
 def on_device(bundle, device):
     """From ids to probabilities, as the service does it on CUDA."""
     scorer = Scorer(bundle)
-    graph = (bundle.path / files.LOOKUP_GRAPH).read_bytes()
+    graph = (bundle.path / file_names.LOOKUP_GRAPH).read_bytes()
     bound = BoundGraph(graph, scorer.table, bundle.schema.first_slots[-1], device)
     return scorer, lambda ids, weights: to_probabilities(
         bound(ids, weights), bundle.manifest.calibration
@@ -54,7 +55,7 @@ def check_models(options, store):
         encoded = encode_records(scorer.encoder, records)
         wanted = scorer.score(encoded)
         gap = max(
-            np.abs(score(encoded.ids[:n], encoded.weights[:n]) - wanted[:n]).max()
+            np.abs(score(encoded.ids[:n], encoded.slot_weights[:n]) - wanted[:n]).max()
             for n in (1, 2, 9, 1000)
         )
         learned = result["metrics"]["valid"]["auc"]
@@ -103,9 +104,9 @@ def check_speed(options, store):
         "--device",
         options.device,
     )
-    first, *_, last = result["manifest"].details["fits"][0]["curve"]
+    first, *_, last = result["details"].fits[0].curve
     rows = 500_000 - result["metrics"]["valid"]["rows"]
-    rate = rows * (last["epoch"] - first["epoch"]) / (last["seconds"] - first["seconds"])
+    rate = rows * (last.epoch - first.epoch) / (last.seconds - first.seconds)
     yield (
         f"Training at {TRAINED_ROWS_A_SECOND:,} rows a second",
         f"{rate:,.0f}",

@@ -13,10 +13,13 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks import common
-from harness.processes import CTRSERVE, Process, Redis, RedisCluster, Server
-from model_store.bundle import reader as files
+from harness.processes import CTRSERVE, Process
+from harness.redis_servers import Redis, RedisCluster
+from harness.server import Server
+from model_store.bundle import file_names
+from model_store.features.requests import encode_records
 from model_store.registry.store import Store
-from model_store.scoring.scorer import Scorer, encode_records
+from model_store.scoring.scorer import Scorer
 
 SIZES = {1: 32, 100: 8}  # Records in a request, and connections
 
@@ -53,7 +56,7 @@ def features(options):
         common.served_store(options.work),
         {size: bodies(options, size) for size in SIZES},
     )
-    tenth = (store.bundle().path / files.EMBEDDINGS).stat().st_size / 10 / 2**20
+    tenth = (store.bundle().path / file_names.EMBEDDINGS).stat().st_size / 10 / 2**20
     with ExitStack() as stack:
         cache, cluster = (
             stack.enter_context(kind(prefix=common.LOAD_CORE)) for kind in (Redis, RedisCluster)
@@ -153,7 +156,7 @@ def swaps(options):
                     swapping["failed"] + round(swapping["shed"]),
                 ]
             )
-    table_rows = len(np.load(store.bundle().path / files.EMBEDDINGS, mmap_mode="r"))
+    table_rows = len(np.load(store.bundle().path / file_names.EMBEDDINGS, mmap_mode="r"))
     headings = ["Records", "Load", "Swaps", "Steady p99, ms", "p99 while swapping", "Failed"]
     common.print_table(f"Swapping a model with {table_rows:,} embedding rows", headings, rows)
 
@@ -172,7 +175,8 @@ def overload(options):
             accepted, checks, memory = [], [], 0
             while not loading.done():
                 reply = server.client.post("/predict", content=body)
-                accepted += [reply.elapsed.total_seconds()] * reply.is_success
+                if reply.is_success:
+                    accepted.append(reply.elapsed.total_seconds())
                 checks.append(server.client.get("/healthz").elapsed.total_seconds())
                 memory = max(memory, server.family()[0].memory_info().rss / 2**20)
             found = loading.result()
@@ -252,7 +256,7 @@ def large_requests(options):
 
 def workers(options):
     store, path = common.served_store(options.work, rows=1_500_000), bodies(options, 100)
-    table_mb = (store.bundle().path / files.EMBEDDINGS).stat().st_size / 2**20
+    table_mb = (store.bundle().path / file_names.EMBEDDINGS).stat().st_size / 2**20
 
     def last_worker_mb(root):
         """The private memory of one of two workers."""

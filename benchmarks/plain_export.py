@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from model_store.bundle import reader as files
+from model_store.bundle import file_names
 from training.data.vocabulary import read_vocabulary
-from training.export.bundling import load_model
+from training.models.click_model import load_model
 
 
 class PublishedAttention(nn.Module):
@@ -56,7 +56,7 @@ class PlainModel(nn.Module):
 
 def export_plainly(bundle, folder):
     folder.mkdir(exist_ok=True)
-    schema, vocabulary = bundle.schema, read_vocabulary(bundle.path / files.VOCABULARY)
+    schema, vocabulary = bundle.schema, read_vocabulary(bundle.path / file_names.VOCABULARY)
     numbers = [field for field in schema.fields if field.type == "number"]
     categories = {}
     for at, field in list(enumerate(schema.fields))[len(numbers) :]:

@@ -5,7 +5,8 @@ import time
 from pathlib import Path
 
 from benchmarks import common
-from harness.processes import CTRSERVE, Process, Server, torchrun
+from harness.processes import CTRSERVE, Process, torchrun
+from harness.server import Server
 from model_store.registry.store import Store
 from training.synthetic import criteo_shaped
 
@@ -61,13 +62,13 @@ def lazy_updates(options):
                 "--config",
                 common.write_config(options.work / "lazy.toml", config),
             )
-        last = result["manifest"].details["fits"][0]["curve"][-1]
+        last = result["details"].fits[0].curve[-1]
         figures = (f"{result['metrics']['test'][name]:.4f}" for name in ("auc", "logloss"))
         rows.append(
             [
                 "The batch's rows" if lazy else "The whole table",
                 *figures,
-                f"{last['seconds'] / last['epoch']:.1f}",
+                f"{last.seconds / last.epoch:.1f}",
             ]
         )
     common.print_table(

@@ -11,9 +11,11 @@ from onnx import TensorProto, helper, numpy_helper
 
 from benchmarks import common
 from benchmarks.plain_export import export_plainly
-from harness.processes import Process, Server, free_port
+from harness.processes import Process, free_port
+from harness.server import Server
+from model_store.features.requests import encode_records
 from model_store.scoring.runtime import INPUT, OUTPUT, load_graph
-from model_store.scoring.scorer import Scorer, encode_records
+from model_store.scoring.scorer import Scorer
 
 # Records in a request, whether they share a context, and connections.
 WORKLOADS = {

@@ -24,12 +24,12 @@ def run_peer(work, name, **job):
 def run_ctrserve(work, train, valid, config, target=1.0):
     with tempfile.TemporaryDirectory(dir=work) as folder:
         result = common.train(train, Path(folder), "--valid", valid, "--config", config)
-    curve = result["manifest"].details["fits"][0]["curve"]
-    point = next((point for point in curve if point["auc"] >= target), curve[-1])
+    curve = result["details"].fits[0].curve
+    point = next((point for point in curve if point.auc >= target), curve[-1])
     return {
-        "fitting": point["seconds"],
-        "auc": point["auc"],
-        "whole": result["seconds"] - curve[-1]["seconds"] + point["seconds"],
+        "fitting": point.seconds,
+        "auc": point.auc,
+        "whole": result["seconds"] - curve[-1].seconds + point.seconds,
     }
 
 

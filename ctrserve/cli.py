@@ -5,9 +5,7 @@ import sys
 
 import click
 
-from ctrserve.commands import running as running_commands
-from ctrserve.commands import store as store_commands
-from ctrserve.commands import training as training_commands
+from ctrserve.commands import running, store, training
 from ctrserve.options import PREFIX
 from model_store.common.errors import UserError, nearest
 
@@ -21,7 +19,7 @@ def commands() -> None:
     """
 
 
-for _module in (training_commands, store_commands, running_commands):
+for _module in (training, store, running):
     for _member in vars(_module).values():
         if isinstance(_member, click.Command):
             commands.add_command(_member)

@@ -35,9 +35,11 @@ def options_from(kind: type[BaseModel]) -> Callable[[Command], Command]:
     """An option for each field of the settings, which `validated` then checks."""
     options = []
     for name, field in kind.model_fields.items():
-        flag, keywords = "--" + name.replace("_", "-"), {"metavar": name.split("_")[-1].upper()}
+        flag = "--" + name.replace("_", "-")
+        keywords = {"metavar": name.split("_")[-1].upper()}
         if field.annotation is bool:
-            flag, keywords = f"{flag}/--no-{flag[2:]}", {}
+            flag = f"{flag}/--no-{flag[2:]}"
+            keywords = {}
         elif get_origin(field.annotation) is Literal:
             keywords = {"metavar": "|".join(get_args(field.annotation))}
         kind_of_value = bool if field.annotation is bool else str

@@ -1,9 +1,12 @@
 """Results as the terminal shows them."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from model_store.common.text_tables import format_table
+
+if TYPE_CHECKING:
+    from training.evaluate.comparison import Trial
 
 _FIGURES = {
     "auc": "AUC",
@@ -27,26 +30,26 @@ def format_metrics(metrics: Mapping[str, Mapping[str, Any]]) -> str:
     return format_table([["", "rows", *(_FIGURES[key] for key in keys)], *rows])
 
 
-def format_comparison(trials: list[dict[str, Any]]) -> str:
-    def with_interval(trial: dict[str, Any], key: str) -> str:
-        low, high = trial[f"{key}_interval"]
-        return f"{trial[key]:.4f} ({low:.4f} to {high:.4f})"
+def _with_interval(value: float | None, interval: tuple[float, float] | None) -> str:
+    return f"{value:.4f} ({interval[0]:.4f} to {interval[1]:.4f})" if interval else "-"
 
+
+def format_comparison(trials: list["Trial"]) -> str:
     rows = [["model", "AUC", "log loss", "µs/record", "MB", ""]]
     for trial in trials:
-        marks = [
-            "best trade-off" * trial["best_trade_off"],
-            "pick" * trial["pick"],
-            "cut short" * trial["cut_short"],
-        ]
-        costs = f"{trial['microseconds_per_record']:.2f}", f"{trial['megabytes']:.2f}"
+        marks = {
+            "best trade-off": trial.best_trade_off,
+            "pick": trial.pick,
+            "cut short": trial.cut_short,
+        }
         rows.append(
             [
-                trial["model"],
-                with_interval(trial, "auc"),
-                with_interval(trial, "logloss"),
-                *costs,
-                ", ".join(filter(None, marks)),
+                trial.model,
+                _with_interval(trial.auc, trial.auc_interval),
+                _with_interval(trial.logloss, trial.logloss_interval),
+                f"{trial.microseconds_per_record:.2f}",
+                f"{trial.megabytes:.2f}",
+                ", ".join(mark for mark, applies in marks.items() if applies),
             ]
         )
     return format_table(rows)

@@ -13,7 +13,8 @@ import time
 from itertools import count
 from pathlib import Path
 
-from harness.processes import CTRSERVE, TOKEN, Server
+from harness.processes import CTRSERVE
+from harness.server import TOKEN, Server
 from training.synthetic import shop
 
 CANDIDATES, SHOWN = 50, 25

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BeforeValidator,
     Field,
     NonNegativeFloat,
@@ -14,10 +15,13 @@ from pydantic import (
     ValidationError,
 )
 
+from model_store.bundle.reader import Bundle
+from model_store.common.data_models import Strict
 from model_store.common.errors import UserError, describe_invalid
-from model_store.features.schema import Column, Strict
+from model_store.features.schema import check_options
+from model_store.features.types.base import Column
 
-# Each name is a module in training/models.
+# training/models/backbones.py has the class for each name.
 ModelName = Literal[
     "edcn",
     "dcap",
@@ -40,6 +44,12 @@ Refine = Literal["frnet", "frnet-vec", "none"]
 def _spelt_out(column: Any) -> Any:
     """A bare type is short for a table with only that key."""
     return {"type": column} if isinstance(column, str) and column != "ignore" else column
+
+
+ColumnSetting = Annotated[
+    Annotated[Column, AfterValidator(check_options)] | Literal["ignore"],
+    BeforeValidator(_spelt_out),
+]
 
 
 class FitSettings(Strict):
@@ -73,7 +83,7 @@ class GateSettings(Strict):
 class Recipe(Strict):
     label: str | None = None
     impressions: str | None = None
-    columns: dict[str, Annotated[Column | Literal["ignore"], BeforeValidator(_spelt_out)]] = {}
+    columns: dict[str, ColumnSetting] = {}
     keep: list[str] = []
     optional: list[str] = []
     training_only: dict[str, str | int | float] = {}
@@ -123,3 +133,13 @@ def read_recipe(path: Path) -> Recipe:
         return Recipe().updated(tomllib.loads(path.read_text(encoding="utf-8-sig")))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, UserError) as error:
         raise UserError(f"{path}: {error}") from None
+
+
+def recipe_of(bundle: Bundle) -> Recipe:
+    """A version's settings, without any that only a later release knows."""
+    try:
+        return Recipe.model_validate(bundle.manifest.recipe, extra="ignore")
+    except ValidationError as error:
+        raise UserError(
+            f"{bundle.version} has settings that need a later ctrserve: {describe_invalid(error)}."
+        ) from None

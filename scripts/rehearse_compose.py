@@ -18,7 +18,8 @@ from pathlib import Path
 
 import httpx
 
-from harness.processes import Process, Redis, wait_for
+from harness.processes import Process, wait_for
+from harness.redis_servers import Redis
 from training.synthetic import shop
 
 

@@ -12,10 +12,10 @@ import structlog
 import uvicorn
 from starlette.types import ASGIApp
 
+from model_store.common.data_models import Strict
 from model_store.common.errors import UserError
 from model_store.common.logging import configure_logging
 from model_store.common.processes import exit_with_parent
-from model_store.features.schema import Strict
 from model_store.registry.store import Store
 from model_store.scoring.runtime import Device, choose_device
 from service.settings import Settings
@@ -35,29 +35,31 @@ class _Plan(Strict):
 
 def worker_app() -> ASGIApp:
     from service.app import create_app
-    from service.scoring.engine import Engine
+    from service.worker import Worker
 
     plan = _Plan.model_validate_json(os.environ[_PLAN_VARIABLE])
     if os.getpid() != plan.supervisor:
         configure_logging()
         exit_with_parent(plan.supervisor)
         choose_device(plan.device)
-    return create_app(Engine(plan.settings, plan.device, plan.snapshots))
+    return create_app(Worker(plan.settings, plan.device, plan.snapshots))
 
 
 def _completed(settings: Settings, device: Device) -> Settings:
-    settings, store, cpus = settings.model_copy(), Store(settings.store), loky.cpu_count()
+    settings = settings.model_copy()
+    store = Store(settings.store)
+    cpus = loky.cpu_count()
     # Processes scale better than one model's threads. On a GPU, each would hold its own table.
     settings.workers = settings.workers or (
         1 if device == "cuda" else min(cpus, _MAX_DEFAULT_WORKERS)
     )
     settings.threads = settings.threads or max(cpus // settings.workers, 1)
     if not settings.admin_token:
-        settings.admin_token = store.secret("admin-token")
-        _log.info("the admin token is in a file", path=str(store.root / "admin-token"))
+        settings.admin_token = store.secret(store.paths.admin_token)
+        _log.info("the admin token is in a file", path=str(store.paths.admin_token))
     if settings.log_impressions and not settings.feedback_key:
-        settings.feedback_key = store.secret("feedback-key")
-        _log.info("the feedback key is in a file", path=str(store.root / "feedback-key"))
+        settings.feedback_key = store.secret(store.paths.feedback_key)
+        _log.info("the feedback key is in a file", path=str(store.paths.feedback_key))
     return settings
 
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from model_store.feedback.log import LoopSettings
+from model_store.feedback.settings import LoopSettings
 from model_store.registry.retention import Retention
 
 MEGABYTE = 1 << 20

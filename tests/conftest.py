@@ -2,56 +2,19 @@ import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tests run side by side.
 
-import csv
-import io
-import json
+
 import shutil
 
-import numpy as np
 import pytest
-import tomli_w
-from click.testing import CliRunner
 from hypothesis import settings
 
-from ctrserve.cli import commands
-from harness.processes import Server
+from harness.server import Server
 from model_store.registry.store import Store
+from tests.helpers import records_of, score, train, write_json_lines
 from training.synthetic import shop
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
-
-QUICK = {"adapt": False, "epochs": 3, "batch_size": 256}
-
-
-def ctrserve(*arguments):
-    """Run a command in this process. A `UserError` comes through as it is."""
-    result = CliRunner().invoke(commands, list(map(str, arguments)), catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result
-
-
-def train(log, store, *arguments, fit=None, **config):
-    """A quick `ctrserve train`; keywords go into its config."""
-    path = store.parent / "config.toml"
-    path.write_text(tomli_w.dumps({"fit": QUICK | (fit or {}), **config}))
-    return json.loads(
-        ctrserve("train", log, "--store", store, "--config", path, "--json", *arguments).stdout
-    )
-
-
-def score(log, store, *arguments):
-    rows = csv.DictReader(io.StringIO(ctrserve("score", log, "--store", store, *arguments).stdout))
-    return np.array([float(row["probability"]) for row in rows])
-
-
-def write_json_lines(path, records):
-    path.write_text("".join(json.dumps(record) + "\n" for record in records))
-    return path
-
-
-def records_of(table):
-    return table.drop_columns("click").to_pylist()
 
 
 @pytest.fixture(scope="session")
@@ -92,3 +55,15 @@ def server(tmp_path_factory, original_store):
         shutil.copytree(original_store, tmp_path_factory.mktemp("served") / "store")
     ) as running:
         yield running
+
+
+@pytest.fixture(scope="session")
+def next_day(tmp_path_factory):
+    return shop(shift=0.5).write_csv(tmp_path_factory.mktemp("data") / "next.csv", 30_000, seed=1)
+
+
+@pytest.fixture
+def seeded():
+    import torch
+
+    torch.manual_seed(0)

@@ -10,13 +10,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import tomli_w
 
-from model_store.bundle import reader as files
+from model_store.bundle import file_names
 from model_store.bundle.reader import Bundle
 from model_store.common.text_tables import format_table
 from model_store.features.cells.from_arrow import cells_of
-from model_store.features.cells.values import AS_CATEGORY, AS_NUMBER, LEFT_OUT, MISSING
-from model_store.features.schema import Column, Schema
-from model_store.recipe import Recipe
+from model_store.features.cells.values import AS_BOOLEAN, AS_CATEGORY, AS_NUMBER, LEFT_OUT, MISSING
+from model_store.features.schema import Schema
+from model_store.features.types.base import Column, Field
+from model_store.recipe import Recipe, recipe_of
 from training.data.inference.roles import Role, decide_roles, format_roles
 from training.data.log import Log
 from training.data.vocabulary import read_vocabulary
@@ -40,14 +41,14 @@ def _as_config(schema: Schema, recipe: Recipe, ignored: list[str]) -> str:
     return tomli_w.dumps({name: value for name, value in settings.items() if value is not None})
 
 
-def _count_exactly(log: Log, role: Role) -> None:
+def _count_exactly(log: Log, role: Role, field: Field | None) -> None:
     """Roles are decided on a sample; this covers every row."""
 
     def count(batch: Batch, _rows: slice) -> tuple[np.ndarray, int]:
         cells = cells_of([batch.column(role.name)])
         keys, _, status = cells.read(AS_CATEGORY)
-        if role.role in ("number", "time", "boolean"):
-            status = cells.read(AS_NUMBER)[2]
+        if field and field.rule in (AS_NUMBER, AS_BOOLEAN):  # Words such as NULL are gaps there.
+            status = cells.read(AS_NUMBER).status
         gaps = (status == MISSING) | (status == LEFT_OUT)
         return np.unique(keys[~gaps]), int(gaps.sum())
 
@@ -60,8 +61,9 @@ def inspect_log(paths: list[Path], recipe: Recipe) -> Inspection:
     with tempfile.TemporaryDirectory(prefix="ctrserve-") as folder:
         log = Log(read_batches(paths, recipe.encoding), Path(folder))
         schema, roles = decide_roles(log, recipe)
+        fields = {field.name: field for field in schema.fields}
         for role in roles:
-            _count_exactly(log, role)
+            _count_exactly(log, role, fields.get(role.name))
     ignored = [role.name for role in roles if role.role == "ignored"]
     facts = {
         "rows": log.rows,
@@ -78,20 +80,20 @@ def inspect_log(paths: list[Path], recipe: Recipe) -> Inspection:
 
 def inspect_version(bundle: Bundle) -> Inspection:
     schema, manifest = bundle.schema, bundle.manifest
-    owners = read_vocabulary(bundle.path / files.VOCABULARY)["field"].to_numpy()
+    owners = read_vocabulary(bundle.path / file_names.VOCABULARY)["field"].to_numpy()
     values = np.bincount(owners, minlength=len(schema.fields)).tolist()
     fields = [
         {
             "name": field.name,
             "type": field.type,
             "rows": field.own_rows + count,
-            "importance": manifest.details["importance"][field.name],
+            "importance": bundle.details.importance[field.name],
         }
         for field, count in zip(schema.fields, values, strict=True)
     ]
-    interactions = manifest.details["architecture"]["network"].get("interactions")
+    interactions = bundle.details.architecture.interactions
     table = [[f["name"], f["type"], f"{f['rows']:,}", f"{f['importance']:.4f}"] for f in fields]
-    lines = [f"{bundle.version}: {manifest.model}; report: {bundle.path / files.REPORT}"]
+    lines = [f"{bundle.version}: {manifest.model}; report: {bundle.path / file_names.REPORT}"]
     lines.append(format_table([["field", "type", "embedding rows", "importance"], *table]))
     if interactions is not None:
         lines += [
@@ -107,5 +109,5 @@ def inspect_version(bundle: Bundle) -> Inspection:
     return Inspection(
         "\n".join(lines),
         facts | {"metrics": manifest.metrics},
-        _as_config(schema, manifest.recipe, []),
+        _as_config(schema, recipe_of(bundle), []),
     )

@@ -15,18 +15,19 @@ import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from model_store.bundle.reader import Metrics
+from model_store.bundle.manifest import Metrics
 from model_store.common.compiled import Doubles
 from model_store.common.errors import UserError
 from model_store.common.files import replacing
+from model_store.common.names import fold_name
 from model_store.features.cells.values import ARRAY_MARK, ITEM_BREAK, OBJECT_MARK
-from model_store.features.schema import fold_name
 from model_store.feedback.log import JOINED_LABEL
-from model_store.recipe import Recipe
+from model_store.recipe import Recipe, recipe_of
 from model_store.scoring.scorer import Scorer
 from training.common.metrics import summarise
+from training.common.outcomes import Outcomes, join_outcomes
 from training.data.encoding import encode_batch
-from training.data.labels import Outcomes, find_label, join_outcomes, read_outcomes
+from training.data.labels import find_label, read_outcomes
 from training.data.log import map_in_threads
 from training.readers import read_batches
 from training.readers.batch import Batch
@@ -100,7 +101,7 @@ def evaluate_files(scorer: Scorer, paths: list[Path], recipe: Recipe) -> Metrics
     def score(batch: Batch) -> tuple[Doubles, Outcomes]:
         schema = scorer.bundle.schema
         if schema.label == JOINED_LABEL:  # Trained on feedback; logs still have their own label.
-            trained = scorer.bundle.manifest.recipe
+            trained = recipe_of(scorer.bundle)
             schema = schema.model_copy(
                 update={"label": trained.label or "", "impressions": trained.impressions}
             )

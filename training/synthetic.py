@@ -65,7 +65,8 @@ class World:
     def sample(self, rows: int, seed: int = 0) -> tuple[pa.Table, Doubles]:
         """A log with the label first, and each row's true probability."""
         random = np.random.default_rng([self.seed, seed, 1 << 20])
-        logits, columns, ranks = np.full(rows, float(self.base)), {}, {}
+        logits = np.full(rows, float(self.base))
+        columns, ranks = {}, {}
         for name in self.numbers:
             level = random.normal(size=rows)
             logits += self._terms[0][0] * np.sin(1.5 * level + self.shift * np.pi)

@@ -105,10 +105,8 @@ def demo(
         _train_starter(store)
         if not store.bundle().manifest.synthetic:
             raise UserError(f"{store.root} holds real models; the demo needs a store of its own.")
-        url, body = (
-            f"http://{settings.host}:{settings.port}",
-            json.dumps(store.bundle().schema.example_request()),
-        )
+        url = f"http://{settings.host}:{settings.port}"
+        body = json.dumps(store.bundle().schema.example_request())
         click.echo(
             f"\nTry it:\n  curl {url}/predict -H 'content-type: application/json' "
             f"-d {shlex.quote(body)}"

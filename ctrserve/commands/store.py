@@ -51,7 +51,8 @@ def score(
     encoding: str | None,
 ) -> None:
     """Write a `probability` for each row, in input order."""
-    paths, scorer = find_files(data), _scorer(store, version, device)
+    paths = find_files(data)
+    scorer = _scorer(store, version, device)
     from training.offline import score_files
 
     kept = [name for names in keep for name in names.split(",")]
@@ -72,7 +73,8 @@ def evaluate(
 ) -> None:
     """Measure a version's accuracy and calibration on labelled rows."""
     recipe = Recipe().updated({name: value for name, value in given.items() if value is not None})
-    paths, scorer = find_files(data), _scorer(store, version, device)
+    paths = find_files(data)
+    scorer = _scorer(store, version, device)
     from training.offline import evaluate_files
 
     metrics = evaluate_files(scorer, paths, recipe)
@@ -87,19 +89,16 @@ def evaluate(
 @options.json_option
 def versions(store: Store, as_json: bool) -> None:
     """List the store's versions."""
-    serving, summaries = store.state().serving, store.summaries()
+    serving = store.state().serving
+    summaries = store.summaries()
     if as_json:
         options.print_json({**serving.model_dump(), "versions": summaries})
         return
-    roles = {
-        serving.shadow: "shadow",
-        serving.canary and serving.canary.version: "canary",
-        serving.active: "active",
-    }
+    roles = {version: role for role, version in reversed(serving.roles.items())}
     rows = [["version", "role", "created", "model", "valid AUC", "log loss", ""]]
     for summary in summaries:
         valid = summary.get("metrics", {}).get("valid", {})
-        note = summary.get("damaged") or "synthetic" * summary["synthetic"]
+        note = summary.get("damaged") or ("synthetic" if summary["synthetic"] else "")
         about = summary.get("created", "")[:16].replace("T", " "), summary.get("model", "")
         rows.append(
             [

@@ -1,5 +1,6 @@
 """train, compare, inspect and export."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, get_args
 
@@ -75,7 +76,8 @@ def train(
     """Train on click logs and publish a version."""
     options.require_training()
     return_freed_memory()
-    recipe, paths = _recipe(**given), (find_files(data), _files(valid), _files(test))
+    recipe = _recipe(**given)
+    paths = find_files(data), _files(valid), _files(test)
     from training.data.inputs import Inputs
     from training.pipeline import train_and_publish
 
@@ -114,14 +116,15 @@ def compare(
     """Train several models and compare accuracy, scoring cost and size."""
     options.require_training()
     return_freed_memory()
-    recipe, paths = _recipe(**given), find_files(data)
+    recipe = _recipe(**given)
+    paths = find_files(data)
     from training.data.inputs import Inputs
     from training.pipeline import compare_on_log
 
     names = [name.strip() for name in models.split(",")] if models else None
     trials = compare_on_log(Inputs(paths, recipe, _files(valid)), store, device, names)
     if as_json:
-        options.print_json({"models": trials})
+        options.print_json({"models": list(map(asdict, trials))})
     else:
         click.echo(format_comparison(trials))
 

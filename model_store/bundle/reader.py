@@ -1,72 +1,18 @@
-"""The bundle: one model version as an immutable folder. docs/bundle.md describes the format."""
+"""Opening and verifying a bundle."""
 
 import json
 import mmap
-from datetime import datetime
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import xxhash
 from pydantic import ValidationError
 
+from model_store.bundle import file_names
+from model_store.bundle.details import Details
+from model_store.bundle.manifest import FORMAT, Manifest
 from model_store.common.errors import BadBundle, describe_invalid
-from model_store.features.schema import Schema, Strict
-from model_store.recipe import Recipe
-
-FORMAT = 1
-MANIFEST = "manifest.json"
-SCHEMA = "schema.json"
-VOCABULARY = "vocabulary.arrow"
-INDEX = "index.npy"
-EMBEDDINGS = "embeddings.npy"
-GRAPH = "model.onnx"
-INT8_GRAPH = "model-int8.onnx"
-LOOKUP_GRAPH = "model-lookup.onnx"
-DRIFT_BUCKETS = "drift-buckets.npy"
-DRIFT_COUNTS = "drift-counts.npy"
-WEIGHTS = "weights.safetensors"
-PROBES = "probes.json"
-FITTED = "fitted.npy"
-REPORT = "report.html"
-
-Metrics = dict[str, float | int | None]
-
-
-class Calibration(Strict):
-    """The served logit is scale * (the graph's logit) + shift."""
-
-    scale: float
-    shift: float
-
-
-class Lineage(Strict):
-    """What this version and its ancestors have seen, so that a gate can find rows they have not."""
-
-    parent: str | None = None
-    hashed_columns: list[str]
-    reserved: bool
-    seen_until: float | None = None
-
-
-class Manifest(Strict):
-    format: int = FORMAT
-    created: datetime
-    synthetic: bool = False
-    job: str | None = None
-    model: str
-    recipe: Recipe
-    lineage: Lineage
-    fingerprint: str
-    calibration: Calibration
-    metrics: dict[str, Metrics]
-    details: dict[str, Any] = {}
-    checksums: dict[str, str] = {}
-
-
-class Probes(Strict):
-    records: list[dict[str, Any]]
-    probabilities: list[float]
-    int8_probabilities: list[float] | None = None
+from model_store.features.schema import Schema
 
 
 def checksum(path: Path) -> str:
@@ -83,15 +29,22 @@ class Bundle:
         self.path = path
         self.version = path.name
         try:
-            manifest = json.loads((path / MANIFEST).read_bytes())
+            manifest = json.loads((path / file_names.MANIFEST).read_bytes())
             if (found := manifest["format"]) != FORMAT:
                 raise self.refusal(f"it has format {found}, and this ctrserve reads {FORMAT}")
             self.manifest = Manifest.model_validate(manifest)
-            self.schema = Schema.model_validate_json((path / SCHEMA).read_bytes())
+            self.schema = Schema.model_validate_json((path / file_names.SCHEMA).read_bytes())
         except ValidationError as error:
             raise self.refusal(f"its {error.title} is damaged: {describe_invalid(error)}") from None
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise self.refusal(f"its manifest or schema cannot be read: {error}") from None
+
+    @cached_property
+    def details(self) -> Details:
+        try:
+            return Details.model_validate(self.manifest.details)
+        except ValidationError as error:
+            raise self.refusal(f"its details are damaged: {describe_invalid(error)}") from None
 
     def refusal(self, cause: str) -> BadBundle:
         return BadBundle(f"Cannot load {self.version}: {cause}.")

@@ -11,7 +11,7 @@ from typing import IO, TypeVar
 
 from pydantic import BaseModel
 
-Model = TypeVar("Model", bound=BaseModel)
+Data = TypeVar("Data", bound=BaseModel)
 
 
 def sync(path: Path) -> None:
@@ -59,7 +59,7 @@ def write_model(path: Path, value: BaseModel, *, durable: bool = True) -> None:
         file.write(value.model_dump_json(indent=1).encode())
 
 
-def read_model(path: Path, kind: type[Model]) -> Model | None:
+def read_model(path: Path, kind: type[Data]) -> Data | None:
     try:
         return kind.model_validate_json(path.read_bytes())
     except FileNotFoundError:

@@ -1,4 +1,4 @@
-"""A request body to rows of values, through a decoder built from the schema."""
+"""A JSON body to rows of values, through a decoder built from the schema."""
 
 import codecs
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -8,27 +8,29 @@ import msgspec
 import numpy as np
 from msgspec.structs import astuple
 
-from model_store.common.compiled import Ints
-from model_store.common.errors import Malformed, TooLarge, UserError, nearest, quoted
-from model_store.features.cells.from_json import ABSENT, UNUSED, to_cells
-from model_store.features.cells.values import LEFT_OUT, Cells
-from model_store.features.encoder import Encoded, Encoder, describe_problem, first_problem
-from model_store.features.schema import fold_name
+from model_store.common.errors import Malformed, TooLarge, UserError
+from model_store.features.cells.context import merge_context
+from model_store.features.cells.from_json import ABSENT, to_cells
+from model_store.features.cells.values import Cells
+from model_store.features.encoder import Encoded, Encoder
+from model_store.features.parts import (
+    BATCH_RECORDS,
+    TOO_DEEP,
+    Cut,
+    KeyLayout,
+    Part,
+    encode_or_raise,
+)
 
-MAX_NESTING = 16
 MAX_KEYS = 1024
 MAX_KEY_LENGTH = 256
 MAX_CONTEXT_BYTES = 1 << 20
-# A larger request is decoded and scored in parts, and others get their turn in between.
-PART_RECORDS = 128
+# A larger body is decoded a part at a time, so that other requests get their turn in between.
 _WHOLE_BODY_BYTES = 128 << 10
 _REMEMBERED_KEYS = 128
-_TOO_DEEP = f"A value is nested more than {MAX_NESTING} levels deep."
 
 Row = tuple[Any, ...]
 TopK = Annotated[int, msgspec.Meta(ge=1)] | None
-# The records, the error of each part that has one, and how often each unused key was sent.
-EncodedParts = tuple[Encoded, dict[int, UserError], dict[str, int]]
 
 
 def _body_decoder(record: Any, context: Any, no_context: Any = None) -> msgspec.json.Decoder[Any]:
@@ -53,98 +55,51 @@ def _decode(decoder: msgspec.json.Decoder[Any], body: bytes) -> Any:
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise Malformed(f"The body is not valid UTF-8 JSON: {error}.") from None
     except RecursionError:
-        raise UserError(_TOO_DEEP) from None
+        raise UserError(TOO_DEEP) from None
 
 
-class KeyLayout:
-    """The keys that clients send: the fields, then other spellings of them and unused keys."""
-
-    def __init__(self, encoder: Encoder, other_keys: Sequence[str] = ()) -> None:
-        self.encoder = encoder
-        self.other_keys = list(other_keys)
-        served = [field.name for field in encoder.schema.request_fields]
-        self.keys = [*served, *other_keys]
-        places = {field.name: place for place, field in enumerate(encoder.schema.fields)}
-        folded = {fold_name(name): places[name] for name in served}
-        self.field_of_key = np.array([folded.get(fold_name(key), UNUSED) for key in self.keys])
-        self.fields = len(encoder.schema.fields)
-        self.unused: list[int] = np.flatnonzero(self.field_of_key == UNUSED).tolist()
-        # msgspec cannot name a key that JSON escapes. A long stand-in matches no allowed key.
-        names = {
-            f"key{position}": key
-            if key.isprintable() and not {'"', "\\"} & set(key)
-            else f"{position:0{MAX_KEY_LENGTH + 1}}"
-            for position, key in enumerate(self.keys)
-        }
-        record = msgspec.defstruct(
-            "Record",
-            [(name, Any, ABSENT) for name in names],
-            rename=names,
-            forbid_unknown_fields=True,
-            gc=False,
-        )
-        self.decoder = _body_decoder(record, record | None)
-
-    def explain(
-        self, record: int, field: int, status: int, text: str, sent: list[str]
-    ) -> UserError:
-        name = self.encoder.schema.fields[field].name
-        message = describe_problem(name, status, text)
-        if status == LEFT_OUT:
-            unused = {self.keys[key] for key in self.unused}
-            if key := nearest(name, [key for key in sent if key in unused] or sent):
-                message += f"; the nearest key sent is {quoted(key)}"
-        return UserError(f"records[{record}]: {message}.")
+def _typed_decoder(keys: list[str]) -> msgspec.json.Decoder[Any]:
+    """Decodes each record to a struct with these keys in order, and refuses any other key."""
+    # msgspec cannot name a key that JSON escapes. A long stand-in matches no allowed key.
+    names = {
+        f"key{position}": key
+        if key.isprintable() and not {'"', "\\"} & set(key)
+        else f"{position:0{MAX_KEY_LENGTH + 1}}"
+        for position, key in enumerate(keys)
+    }
+    members = [(name, Any, ABSENT) for name in names]
+    record = msgspec.defstruct(
+        "Record", members, rename=names, forbid_unknown_fields=True, gc=False
+    )
+    return _body_decoder(record, record | None)
 
 
-class Part(NamedTuple):
-    """Consecutive records of one request. Parts with the same layout can be encoded together."""
+class JsonPart(NamedTuple):
+    """A `Part` whose context and rows have a value for each of the layout's keys."""
 
     layout: KeyLayout
     size: int
     first: int
-    context: Row
+    context: Row  # Empty if there is none
     rows: list[Row]
 
     @staticmethod
-    def cut(parts: Sequence["Part"]) -> tuple[Cells, Ints, Ints]:
+    def cut(parts: Sequence["JsonPart"]) -> Cut:
         layout = parts[0].layout
         rows: list[Row] = []
         for part in parts:
             rows.append(part.context)
             rows += part.rows
-        return to_cells(rows, [part.size for part in parts], layout.field_of_key, layout.fields)
-
-    @property
-    def cells(self) -> Cells:
-        return self.cut([self])[0]
-
-    @staticmethod
-    def encode_together(parts: Sequence["Part"]) -> EncodedParts:
-        layout = parts[0].layout
-        cells, sent, depths = Part.cut(parts)
-        encoded = layout.encoder.encode(cells)
-        errors = {}
-        if first_problem(encoded.status) or (layout.unused and depths.max() > MAX_NESTING):
-            offset = 0
-            for position, part in enumerate(parts):
-                if depths[position] > MAX_NESTING:
-                    errors[position] = UserError(_TOO_DEEP)
-                elif problem := first_problem(encoded.status[offset : offset + part.size]):
-                    record, field = problem
-                    errors[position] = layout.explain(
-                        part.first + record,
-                        field,
-                        encoded.status[offset + record, field],
-                        cells.text(offset + record, field),
-                        part.keys_sent(record),
-                    )
-                offset += part.size
-        return (
-            encoded,
-            errors,
-            {layout.keys[key]: int(sent[key]) for key in layout.unused if sent[key]},
+        (data, starts, ends), times_sent, deep_rows = to_cells(
+            rows, layout.field_of_key, layout.fields
         )
+        sizes = np.array([part.size for part in parts])
+        cells = Cells(data, *merge_context(starts, ends, sizes))
+        unused = {key: int(times_sent[at]) for key, at in layout.unused.items() if times_sent[at]}
+        if not len(deep_rows):
+            return Cut(cells, unused)
+        part_of_row = np.repeat(np.arange(len(parts)), sizes + 1)
+        return Cut(cells, unused, set(part_of_row[deep_rows].tolist()))
 
     def keys_sent(self, record: int) -> list[str]:
         rows = (self.context, self.rows[record])
@@ -165,7 +120,11 @@ class RequestDecoder:
     """Learns the keys that clients send, so that only their first use takes the generic decoder."""
 
     def __init__(self, encoder: Encoder) -> None:
-        self._layout = KeyLayout(encoder)
+        self._use(KeyLayout(encoder))
+
+    def _use(self, layout: KeyLayout) -> None:
+        self._layout = layout
+        self._decoder = _typed_decoder(layout.keys)
 
     def decode(self, body: bytes, max_records: int) -> Decoded:
         body = body.removeprefix(codecs.BOM_UTF8)
@@ -178,27 +137,27 @@ class RequestDecoder:
                 )
             return Decoded(self._decode_lazily(request), request.top_k)
         layout, context, rows, top_k = self._rows(body)
-        if 0 < len(rows) <= min(PART_RECORDS, max_records):
-            return Decoded((Part(layout, len(rows), 0, context, rows),), top_k)
+        if 0 < len(rows) <= min(BATCH_RECORDS, max_records):
+            return Decoded((JsonPart(layout, len(rows), 0, context, rows),), top_k)
         check_count(len(rows), max_records)
-        pieces = ((at, rows[at : at + PART_RECORDS]) for at in range(0, len(rows), PART_RECORDS))
+        pieces = ((at, rows[at : at + BATCH_RECORDS]) for at in range(0, len(rows), BATCH_RECORDS))
         return Decoded(
-            [Part(layout, len(piece), at, context, piece) for at, piece in pieces], top_k
+            [JsonPart(layout, len(piece), at, context, piece) for at, piece in pieces], top_k
         )
 
     def _decode_lazily(self, request: Any) -> Iterator[Part]:
-        for first in range(0, len(request.records), PART_RECORDS):
+        for first in range(0, len(request.records), BATCH_RECORDS):
             piece = {
-                "records": request.records[first : first + PART_RECORDS],
+                "records": request.records[first : first + BATCH_RECORDS],
                 "context": request.context,
             }
             layout, context, rows, _ = self._rows(msgspec.json.encode(piece))
-            yield Part(layout, len(rows), first, context, rows)
+            yield JsonPart(layout, len(rows), first, context, rows)
 
     def _rows(self, body: bytes) -> tuple[KeyLayout, Row, list[Row], int | None]:
         layout = self._layout
         try:
-            request = layout.decoder.decode(body)
+            request = self._decoder.decode(body)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             request = _decode(_ANY_KEYS, body)
             records = [request.context or {}, *request.records]
@@ -220,10 +179,16 @@ class RequestDecoder:
             kept = layout.other_keys
             if len(kept) + len(new) > _REMEMBERED_KEYS:
                 kept = [key for key in kept if key in sent]
-            layout = self._layout = KeyLayout(layout.encoder, kept + new)
-        return layout
+            self._use(KeyLayout(layout.encoder, kept + new))
+        return self._layout
 
 
 def check_count(records: int, limit: int) -> None:
     if records > limit:
         raise TooLarge(f"The request has {records} records; the limit is {limit}.")
+
+
+def encode_records(encoder: Encoder, records: list[dict[str, Any]]) -> Encoded:
+    """Encode records exactly as a request's are."""
+    body = msgspec.json.encode({"records": records})
+    return encode_or_raise(list(RequestDecoder(encoder).decode(body, len(records)).parts)).encoded

@@ -1,95 +1,59 @@
 """The fields that a model reads, and where their rows lie in the embedding table."""
 
+from collections.abc import Mapping
 from itertools import accumulate
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any
 
-import pydantic
-from pydantic import BaseModel, ConfigDict
+import numpy as np
+from pydantic import BeforeValidator, SerializeAsAny
 
-FieldType = Literal["category", "number", "boolean", "time", "list", "vector", "hashed"]
-TimeFormat = Literal["day-first", "month-first", "yymmddhh", "yyyymmdd"]
-HOURS, WEEKDAYS = 24, 7
-_OPTION_TYPES = {
-    "delimiter": ("list", "vector"),
-    "length": ("list", "vector"),
-    "shares": ("list",),
-    "weighted": ("list",),
-    "format": ("time",),
-    "buckets": ("hashed",),
+from model_store.common.compiled import Ints
+from model_store.common.data_models import Stored
+from model_store.common.names import fold_name
+from model_store.features.cells.times import TimeFormat
+from model_store.features.types.base import Column, Field, FieldType, Place
+from model_store.features.types.boolean import BooleanField
+from model_store.features.types.category import CategoryField
+from model_store.features.types.hashed import HashedField
+from model_store.features.types.lists import ListField
+from model_store.features.types.number import NumberField
+from model_store.features.types.timestamp import TimeField
+from model_store.features.types.vector import VectorField
+
+FIELD_TYPES: dict[FieldType, type[Field]] = {
+    "category": CategoryField,
+    "number": NumberField,
+    "boolean": BooleanField,
+    "time": TimeField,
+    "list": ListField,
+    "vector": VectorField,
+    "hashed": HashedField,
 }
 
 
-def fold_name(name: str) -> str:
-    """Names that differ only by letter case or outer spaces are one name."""
-    return name.strip().casefold()
+def make_field(described: Field | Mapping[str, Any]) -> Field:
+    """A field of the class that its `type` names."""
+    if isinstance(described, Field):
+        return described
+    field_type = FIELD_TYPES[Column.model_validate(described, extra="ignore").type]
+    return field_type.model_validate(described)
 
 
-class Strict(BaseModel):
-    """Typed data that refuses unknown keys."""
-
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
-
-
-class Column(Strict):
-    """How to read a column: the part of a field that a config can set."""
-
-    type: FieldType
-    # Lists and vectors: what parts the items in text, and how many a record keeps or has.
-    delimiter: Annotated[str, pydantic.Field(pattern=r"^[\t -~]$")] | None = None
-    length: Annotated[int, pydantic.Field(ge=1, le=4096)] | None = None
-    # Lists: the field whose vocabulary the items use, and whether they are `item:weight`.
-    shares: str | None = None
-    weighted: bool = False
-    format: TimeFormat | None = None
-    buckets: Annotated[int, pydantic.Field(ge=2, le=1 << 28)] | None = None
-
-    @pydantic.model_validator(mode="after")
-    def _options_fit_type(self) -> Self:
-        for option, types in _OPTION_TYPES.items():
-            if getattr(self, option) and self.type not in types:
-                raise ValueError(f"{option} does not apply to a {self.type} column")
-        return self
+def check_options(column: Column) -> Column:
+    for option in Column.model_fields:
+        if getattr(column, option) and option not in ("type", *FIELD_TYPES[column.type].options):
+            raise ValueError(f"{option} does not apply to a {column.type} column")
+    return column
 
 
-class Field(Column):
-    name: str
-    # Its place among the log's columns, which is the order that clients tend to send.
-    column: int = 0
-    optional: bool = False
-    # A number, boolean or time is a blend of the rows of the two knots around it.
-    knots: list[float] = []
-    # A vector's entries are standardised with these.
-    means: list[float] = []
-    deviations: list[float] = []
-    # Set for a training-only field such as position, which requests do not carry.
-    serving_value: str | None = None
-    example: Any = None
-
-    @property
-    def has_vocabulary(self) -> bool:
-        return self.type in ("category", "list")
-
-    @property
-    def slots(self) -> int:
-        """How many (row, weight) pairs encode a value."""
-        return self.length or {"number": 2, "boolean": 2, "time": 4}.get(self.type, 1)
-
-    @property
-    def own_rows(self) -> int:
-        """The missing row, then the unseen row, knots, hours and weekdays, entries or buckets."""
-        calendar = HOURS + WEEKDAYS if self.type == "time" else 0
-        rows = self.has_vocabulary + len(self.knots) + calendar + len(self.means)
-        return 1 + rows + (self.buckets or 0)
-
-
-class Schema(Strict):
+class Schema(Stored):
     """The table holds each field's own rows in turn, then the vocabulary."""
 
     label: str
     impressions: str | None = None
     time: str | None = None
     time_format: TimeFormat | None = None
-    fields: list[Field]
+    fields: list[Annotated[SerializeAsAny[Field], BeforeValidator(make_field)]]
 
     @property
     def request_fields(self) -> list[Field]:
@@ -107,10 +71,20 @@ class Schema(Strict):
         return [0, *accumulate(field.slots for field in self.fields)]
 
     @property
-    def vocabulary_owners(self) -> list[int]:
-        """For each field, the position of the field whose vocabulary it uses."""
+    def places(self) -> list[Place]:
         names = [field.name for field in self.fields]
-        return [names.index(field.shares or field.name) for field in self.fields]
+        starts = zip(self.fields, self.first_slots, self.first_rows, strict=False)
+        return [
+            Place(column, first_slot, first_row, names.index(field.shares or field.name))
+            for column, (field, first_slot, first_row) in enumerate(starts)
+        ]
+
+    @property
+    def main_slots(self) -> Ints:
+        """For each field, the column of an encoded record that best stands for it."""
+        return np.array(
+            [first + f.main_slot for f, first in zip(self.fields, self.first_slots, strict=False)]
+        )
 
     def example_request(self) -> dict[str, list[dict[str, Any]]]:
         return {"records": [{field.name: field.example for field in self.request_fields}]}
@@ -123,7 +97,7 @@ class Schema(Strict):
             before = sent.get(fold_name(field.name))
             if before and before.type != field.type:
                 reasons.append(f"changes {field.name!r} from {before.type} to {field.type}")
-            elif before and len(before.means) != len(field.means):
+            elif before and before.tensor_shape != field.tensor_shape:
                 reasons.append(f"changes the length of {field.name!r}")
             elif not field.optional and (not before or before.optional):
                 reasons.append(f"requires the new field {field.name!r}")

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from model_store.features.schema import fold_name
-from model_store.feedback.log import JOINED_LABEL, JOINED_TIME, LoopFiles, span_of
+from model_store.common.names import fold_name
+from model_store.feedback.log import JOINED_LABEL, JOINED_TIME
+from model_store.registry.paths import Span, StorePaths
 
 JOINED = pa.schema(
     {
@@ -28,16 +28,11 @@ JOINED = pa.schema(
 )
 
 
-def joined_files(files: LoopFiles, since: float = 0) -> list[Path]:
-    """Oldest first."""
-    return [path for path in sorted(files.joined.glob("*.parquet")) if span_of(path)[1] > since]
-
-
 def training_lines(
-    files: LoopFiles, since: float = 0, keys: set[str] | None = None
+    paths: StorePaths, since: float = 0, keys: set[str] | None = None
 ) -> Iterator[bytes]:
     """JSON Lines of each record with its label and time, and nothing that the service added."""
-    for table in read_joined(files, since, ["record", "clicked", "time"]):
+    for table in read_joined(paths, since, ["record", "clicked", "time"]):
         rows = []
         for text, clicked, time in zip(*table.to_pydict().values(), strict=True):
             record = msgspec.json.decode(text)
@@ -48,9 +43,11 @@ def training_lines(
 
 
 def read_joined(
-    files: LoopFiles, since: float = 0, columns: list[str] | None = None
+    paths: StorePaths, since: float = 0, columns: list[str] | None = None
 ) -> Iterator[pa.Table]:
-    for path in joined_files(files, since):
+    for path in paths.joined_files():
+        if Span.of(path).last <= since:
+            continue
         with suppress(FileNotFoundError):  # Retention has just removed it.
             table = pq.ParquetFile(path).read(columns, use_threads=False)
             table = table.filter(table["time"].to_numpy() > since)

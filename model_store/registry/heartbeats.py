@@ -1,50 +1,125 @@
 """What each serving worker reports to the store, and who counts as alive."""
 
+import os
+import secrets
+import socket
 import time
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from typing import NamedTuple
 
 from pydantic import ValidationError
 
-from model_store.common.files import is_locked, read_model, write_model
-from model_store.features.schema import Strict
-from model_store.registry.store import Serving, Store
+from model_store.common.data_models import Stored
+from model_store.common.files import is_locked, locked, read_model, write_model
+from model_store.registry.paths import created
+from model_store.registry.state import Serving
+from model_store.registry.store import Store
 
 INTERVAL_SECONDS = 1.0
 FRESH_SECONDS = 10.0
 
 
-class Heartbeat(Strict):
-    worker: str
-    device: str
+class Traffic(Stored):
+    """A worker's totals for the scoring routes."""
+
+    requests: float = 0
+    failures: float = 0
+    records: float = 0
+    # Requests in each latency bucket
+    latency: list[float] = []
+
+
+class TrialSums(NamedTuple):
+    """Two versions' scores of the same records, added up."""
+
+    role: str
+    candidate: str
+    active: str
+    # With a and c for the scores: the records, then the sums of a, c, a*a, c*c, a*c and |a - c|.
+    sums: list[float]
+
+
+class Statistics(Stored):
+    traffic: Traffic = Traffic()
+    trials: list[TrialSums] = []
+    # The active version's drift counts, as little-endian float32 in hexadecimal
+    drift: str | None = None
+    logging_problem: str | None = None
+
+
+class WorkerState(Stored):
+    """How far a worker has followed the store's state."""
+
     precision: str | None
-    time: float
     serving: Serving
     revision: int
     loaded: list[str]
     # The proposal that `loaded` and `refused` answer.
     proposal: str | None = None
     refused: dict[str, str] = {}
-    statistics: dict[str, Any] = {}
 
 
-def presence_lock(store: Store, worker: str) -> Path:
-    """Held while the worker lives, so that nobody waits out a killed worker's last heartbeat."""
-    return store.folder("workers") / f"{worker}.lock"
+class Heartbeat(WorkerState):
+    worker: str
+    device: str
+    time: float
+    statistics: Statistics = Statistics()
 
 
-def write_heartbeat(store: Store, heartbeat: Heartbeat) -> None:
-    write_model(store.folder("workers") / f"{heartbeat.worker}.json", heartbeat, durable=False)
+class Presence:
+    """This worker's lock and heartbeat."""
+
+    def __init__(self, store: Store, device: str, statistics: Callable[[], Statistics]) -> None:
+        self._name = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(2)}"
+        self._paths = store.paths
+        self._device = device
+        self._statistics = statistics
+        self._lock = ExitStack()
+        self._is_locked = False
+        self._reported: WorkerState | None = None
+        self._reported_at = 0.0
+
+    @property
+    def is_due(self) -> bool:
+        return time.monotonic() - self._reported_at >= INTERVAL_SECONDS
+
+    def report(self, state: WorkerState) -> None:
+        """Write a heartbeat if one is due, or if the state has changed."""
+        if state == self._reported and not self.is_due:
+            return
+        self._reported = state
+        self._reported_at = time.monotonic()
+        heartbeat = Heartbeat(
+            worker=self._name,
+            device=self._device,
+            time=time.time(),
+            statistics=self._statistics(),
+            **dict(state),
+        )
+        with suppress(OSError):  # A full disk must not stop scoring.
+            created(self._paths.workers)
+            if not self._is_locked:
+                self._lock.enter_context(locked(self._paths.worker_lock(self._name)))
+                self._is_locked = True
+            write_model(self._paths.heartbeat(self._name), heartbeat, durable=False)
+
+    def close(self) -> None:
+        self._lock.close()
+        with suppress(OSError):
+            self._paths.heartbeat(self._name).unlink()
+            self._paths.worker_lock(self._name).unlink()
 
 
 def live_workers(store: Store) -> list[Heartbeat]:
+    """A worker holds its lock while it lives, so nobody waits out a killed one's last heartbeat."""
     workers = []
-    for path in sorted(store.root.glob("workers/*.json")):
+    for name in store.paths.worker_names():
         try:
-            heartbeat = read_model(path, Heartbeat)
+            heartbeat = read_model(store.paths.heartbeat(name), Heartbeat)
         except ValidationError:  # Left empty by a power cut.
             continue
         fresh = heartbeat and time.time() - heartbeat.time < FRESH_SECONDS
-        if heartbeat and fresh and is_locked(path.with_suffix(".lock")):
+        if heartbeat and fresh and is_locked(store.paths.worker_lock(name)):
             workers.append(heartbeat)
     return workers

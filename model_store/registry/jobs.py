@@ -2,19 +2,27 @@
 
 import re
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, ValidationError, model_validator
 
-from model_store.common.errors import Conflict, NotFound, Overloaded, quoted
+from model_store.common.data_models import Stored
+from model_store.common.errors import (
+    Conflict,
+    NotFound,
+    Overloaded,
+    UserError,
+    describe_invalid,
+    quoted,
+)
 from model_store.common.files import is_locked, read_model, write_model
-from model_store.features.schema import Strict
-from model_store.feedback.log import LastSeconds
 from model_store.recipe import Recipe
+from model_store.registry.paths import created
+from model_store.registry.schedule import LastSeconds
 from model_store.registry.store import Store
 
 MAX_QUEUED = 100
@@ -28,7 +36,7 @@ def new_name() -> str:
 
 
 def dataset_path(store: Store, name: str) -> Path:
-    path = store.root / "datasets" / name
+    path = store.paths.dataset(name)
     if not _NAME.fullmatch(name) or not path.exists():
         raise NotFound(f"There is no dataset {quoted(name)}; upload it to /admin/datasets.")
     return path
@@ -53,26 +61,36 @@ class RetrainRequest(Recipe):
             raise ValueError("last_seconds applies only to feedback")
         return self
 
+    @classmethod
+    def stored(cls, request: Mapping[str, Any]) -> Self:
+        """A queued or scheduled request. What the user asked for must not be dropped unsaid."""
+        try:
+            return cls.model_validate(request)
+        except ValidationError as error:
+            raise UserError(
+                f"The request needs a later ctrserve in the worker: {describe_invalid(error)}."
+            ) from None
+
     @property
     def settings(self) -> dict[str, Any]:
         return self.model_dump(exclude_unset=True, include=set(Recipe.model_fields))
 
 
-class Verdict(Strict):
+class Verdict(Stored):
     passed: bool
     reason: str
     compared_with: str | None = None
     figures: dict[str, Any] = {}
 
 
-class JobProgress(Strict):
+class JobProgress(Stored):
     stage: str = ""
     step: int = 0
     steps: int = 0
     status: str = ""
 
 
-class Job(Strict):
+class Job(Stored):
     job_id: str
     state: Literal["queued", "running", "succeeded", "failed", "cancelled"] = "queued"
     request: dict[str, Any]
@@ -94,19 +112,10 @@ class Job(Strict):
 class Jobs:
     def __init__(self, store: Store) -> None:
         self.store = store
-
-    def folder(self, job_id: str) -> Path:
-        return self.store.root / "jobs" / job_id
-
-    def lease_path(self, job_id: str) -> Path:
-        """Locked for as long as a worker runs the job."""
-        return self.folder(job_id) / "lease"
-
-    def log_path(self, job_id: str) -> Path:
-        return self.folder(job_id) / "log.txt"
+        self._paths = store.paths
 
     def has_worker(self) -> bool:
-        return is_locked(self.store.lock_path(WORKERS_LOCK))
+        return is_locked(self._paths.lock(WORKERS_LOCK))
 
     def submit(self, request: RetrainRequest) -> Job:
         with self.store.lock("jobs"):
@@ -116,20 +125,20 @@ class Jobs:
                 raise Overloaded(f"{MAX_QUEUED} jobs are queued already.")
             settings = request.model_dump(exclude_unset=True)
             job = Job(job_id=new_name(), request=settings, created=datetime.now(UTC))
-            self.folder(job.job_id).mkdir(parents=True)
-            write_model(self.folder(job.job_id) / "job.json", job)
+            created(self._paths.job(job.job_id))
+            write_model(self._paths.job_record(job.job_id), job)
         return job
 
     def _read(self, job_id: str) -> Job:
-        job = _NAME.fullmatch(job_id) and read_model(self.folder(job_id) / "job.json", Job)
+        job = _NAME.fullmatch(job_id) and read_model(self._paths.job_record(job_id), Job)
         if not job:
             raise NotFound(f"There is no job {quoted(job_id)}.")
         return job
 
     def read_all(self) -> Iterator[Job]:
-        for path in sorted(self.store.root.glob("jobs/*/job.json")):
+        for path in sorted(self._paths.jobs.glob("*")):
             with suppress(NotFound):
-                yield self._read(path.parent.name)
+                yield self._read(path.name)
 
     def get(self, job_id: str) -> Job:
         return self._settled(self._read(job_id))
@@ -139,7 +148,7 @@ class Jobs:
         return [self._settled(job) for job in self.read_all()]
 
     def _settled(self, job: Job) -> Job:
-        if job.state == "running" and not is_locked(self.lease_path(job.job_id)):
+        if job.state == "running" and not is_locked(self._paths.job_lease(job.job_id)):
             return self.end_abruptly(job.job_id, "The worker stopped while the job was running.")
         return job
 
@@ -150,7 +159,7 @@ class Jobs:
             yield job
             if not job.is_open:
                 job.finished = job.finished or datetime.now(UTC)
-            write_model(self.folder(job_id) / "job.json", job)
+            write_model(self._paths.job_record(job_id), job)
 
     def end_abruptly(self, job_id: str, reason: str) -> Job:
         """Close a job whose process is gone. It has failed, unless it got as far as publishing."""
@@ -159,7 +168,8 @@ class Jobs:
             if job.is_open:
                 made = (b.version for b in self.store.bundles() if b.manifest.job == job_id)
                 job.version = next(made, None)
-                job.state, job.reason = "succeeded" if job.version else "failed", reason
+                job.state = "succeeded" if job.version else "failed"
+                job.reason = reason
                 job.activated = (
                     bool(job.version) and job.version == self.store.state().serving.active
                 )

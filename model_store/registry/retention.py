@@ -6,12 +6,14 @@ from pathlib import Path
 
 from pydantic import Field
 
+from model_store.common.data_models import Strict
 from model_store.common.files import is_locked
-from model_store.features.schema import Strict
 from model_store.registry.heartbeats import live_workers
 from model_store.registry.jobs import Jobs
 from model_store.registry.store import Store
 
+# The start of the names of workspaces in which an interrupted command can resume.
+RESUMABLE = "train-"
 _DAY = 86400
 _AUDIT_BYTES = 16 << 20
 
@@ -31,43 +33,51 @@ def _age(path: Path) -> float:
 
 def _prune_versions(store: Store, keep: int) -> None:
     with store.lock("rollout"), store.workspace() as trash:
-        state, versions = store.state(), store.versions()
-        store.write_state(state)
+        state = store.state()
+        store.write_state(state)  # Or the oldest version, which may go now, would count as active.
+        versions = store.versions()
         spared = {*versions[-keep:], *state.serving.versions, store.rollback_target(state)}
         spared.update(version for worker in live_workers(store) for version in worker.loaded)
         for version in set(versions) - spared:
-            if not is_locked(store.lock_path(version)):
-                (store.root / "versions" / version).rename(trash / version)
-                store.lock_path(version).unlink(missing_ok=True)
+            if not is_locked(store.paths.lock(version)):
+                store.paths.version(version).rename(trash / version)
+                store.paths.lock(version).unlink(missing_ok=True)
 
 
 def prune_jobs(store: Store, retention: Retention) -> None:
     jobs = Jobs(store)
     finished = [job for job in jobs.all() if not job.is_open]
     for job in finished[: -retention.keep_jobs]:
-        shutil.rmtree(jobs.folder(job.job_id), ignore_errors=True)
+        shutil.rmtree(store.paths.job(job.job_id), ignore_errors=True)
     with store.lock("jobs"):
         needed = {job.request.get("dataset") for job in jobs.read_all() if job.is_open}
-        for path in sorted(store.root.glob("datasets/[0-9]*"))[: -retention.keep_datasets]:
+        for path in sorted(store.paths.datasets.glob("[0-9]*"))[: -retention.keep_datasets]:
             if path.name not in needed:
                 path.unlink(missing_ok=True)
 
 
+def _is_abandoned(lock: Path, seconds: float) -> bool:
+    return _age(lock) > seconds and not is_locked(lock)
+
+
 def prune_leftovers(store: Store) -> None:
     """What killed processes left behind. Interrupted training may resume for a week."""
-    for lock in [*store.root.glob("work/*.lock"), *store.root.glob("workers/*.lock")]:
-        resumable = lock.name.startswith("train-") and lock.with_suffix("").exists()
-        if _age(lock) > (7 * _DAY if resumable else 60) and not is_locked(lock):
-            shutil.rmtree(lock.with_suffix(""), ignore_errors=True)
-            lock.with_suffix(".json").unlink(missing_ok=True)
-            lock.unlink(missing_ok=True)
-    for partial in [*store.root.glob(".*.partial"), *store.root.glob("*/.*.partial")]:
+    paths = store.paths
+    for name in paths.workspace_names():
+        resumable = name.startswith(RESUMABLE) and paths.workspace(name).exists()
+        if _is_abandoned(paths.workspace_lock(name), 7 * _DAY if resumable else 60):
+            shutil.rmtree(paths.workspace(name), ignore_errors=True)
+            paths.workspace_lock(name).unlink(missing_ok=True)
+    for name in paths.worker_names():
+        if _is_abandoned(paths.worker_lock(name), 60):
+            paths.heartbeat(name).unlink(missing_ok=True)
+            paths.worker_lock(name).unlink(missing_ok=True)
+    for partial in paths.partial_files():
         if _age(partial) > _DAY:
             partial.unlink(missing_ok=True)
     with store.lock("audit"):
-        audit = store.root / "audit.jsonl"
-        if audit.exists() and audit.stat().st_size > _AUDIT_BYTES:
-            audit.replace(audit.with_suffix(".1.jsonl"))
+        if paths.audit.exists() and paths.audit.stat().st_size > _AUDIT_BYTES:
+            paths.audit.replace(paths.older_audit)
 
 
 def prune(store: Store, retention: Retention) -> None:

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from model_store.common.errors import BadBundle, Conflict, NotFound, UserError, quoted
-from model_store.features.schema import fold_name
+from model_store.common.names import fold_name
 from model_store.registry.heartbeats import Heartbeat, live_workers
-from model_store.registry.store import Canary, Proposal, Serving, State, Store
+from model_store.registry.state import Canary, Proposal, Serving, State
+from model_store.registry.store import Store
 
 _HISTORY_LENGTH = 100
 _POLL_SECONDS = 0.01
@@ -55,7 +56,8 @@ class Rollout:
                 raise Conflict("There is no earlier active version to roll back to.")
             while state.history.pop() != target:
                 pass
-            state.serving = Serving(active=target)
+            state.serving.active = target
+            state.serving.canary = state.serving.shadow = None
 
         return self._apply("rollback", change)
 
@@ -141,8 +143,8 @@ class Rollout:
         def is_prepared(worker: Heartbeat) -> bool:
             if worker.proposal != proposal.id:
                 return False
-            for version in versions & set(worker.refused):
-                raise BadBundle(f"{worker.refused[version]} Worker {worker.worker} refused it.")
+            if causes := [worker.refused[version] for version in versions & set(worker.refused)]:
+                raise BadBundle(f"{causes[0]} Worker {worker.worker} refused it.")
             return True
 
         self.store.write_state(state.model_copy(update={"proposal": proposal}))

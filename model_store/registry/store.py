@@ -4,7 +4,7 @@ import json
 import re
 import secrets
 import shutil
-import tempfile
+import uuid
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import UTC, datetime
@@ -16,66 +16,25 @@ from pydantic import ValidationError
 from model_store.bundle.reader import Bundle
 from model_store.common.errors import BadBundle, Conflict, NotFound, NotReady, UserError, quoted
 from model_store.common.files import locked, read_model, replacing, sync, write_model
-from model_store.features.schema import Strict
+from model_store.registry.paths import StorePaths, created
+from model_store.registry.state import State
 
 _VERSION = re.compile(r"v[1-9][0-9]{0,8}")
 
 
-class Canary(Strict):
-    version: str
-    share: float
-    sticky_field: str | None = None
-
-
-class Serving(Strict):
-    """Which versions serve, and how."""
-
-    active: str | None = None
-    canary: Canary | None = None
-    shadow: str | None = None
-
-    @property
-    def versions(self) -> set[str]:
-        canary = self.canary.version if self.canary else None
-        return {version for version in (self.active, canary, self.shadow) if version}
-
-
-class Proposal(Strict):
-    """Versions that every worker is asked to load, without serving them yet."""
-
-    id: str
-    versions: list[str]
-    expires: float
-
-
-class State(Strict):
-    serving: Serving = Serving()
-    # Earlier active versions; a rollback returns to the last.
-    history: list[str] = []
-    # Grows with each change of `serving`.
-    revision: int = 0
-    proposal: Proposal | None = None
-
-
 class Store:
     def __init__(self, root: Path) -> None:
-        self.root = root.absolute()
-        self.state_path = self.root / "state.json"
+        self.paths = StorePaths(root)
+        self.root = self.paths.root
 
-    def folder(self, name: str) -> Path:
-        path = self.root / name
-        path.mkdir(parents=True, exist_ok=True)
-        return path
-
-    def lock_path(self, name: str) -> Path:
-        return self.folder("locks") / name
-
-    def lock(self, name: str) -> AbstractContextManager[None]:
-        return locked(self.lock_path(name))
+    def lock(self, name: str, *, shared: bool = False) -> AbstractContextManager[None]:
+        """Holding a version's name, shared, keeps retention from removing that version."""
+        created(self.paths.locks)
+        return locked(self.paths.lock(name), shared=shared)
 
     def versions(self) -> list[str]:
         """Oldest first."""
-        names = (path.name for path in self.root.glob("versions/v*"))
+        names = (path.name for path in self.paths.versions.glob("v*"))
         return sorted(filter(_VERSION.fullmatch, names), key=lambda name: int(name[1:]))
 
     def bundle(self, version: str | None = None) -> Bundle:
@@ -83,7 +42,7 @@ class Store:
         version = version or self.state().serving.active
         if not version:
             raise NotReady(f"The store {self.root} has no model yet; run `ctrserve train`.")
-        path = self.root / "versions" / version
+        path = self.paths.version(version)
         if not _VERSION.fullmatch(version) or not path.is_dir():
             latest = ", ".join(self.versions()[-10:]) or "none"
             raise NotFound(f"There is no version {quoted(version)}. Latest versions: {latest}.")
@@ -97,10 +56,10 @@ class Store:
 
     def state(self) -> State:
         try:
-            state = read_model(self.state_path, State) or State()
+            state = read_model(self.paths.state, State) or State()
         except ValidationError:
             raise Conflict(
-                f"{self.state_path} is damaged. Delete it, then activate a version."
+                f"{self.paths.state} is damaged. Delete it, then activate a version."
             ) from None
         if not state.serving.active:
             # The first version is active from the moment of its rename, so no crash comes between.
@@ -128,7 +87,7 @@ class Store:
 
     def write_state(self, state: State) -> None:
         """The caller holds the `rollout` lock."""
-        write_model(self.state_path, state)
+        write_model(self.paths.state, state)
 
     @contextmanager
     def workspace(self, name: str | None = None) -> Iterator[Path]:
@@ -136,9 +95,9 @@ class Store:
 
         A named one survives an interruption, so that the same work can resume in it.
         """
-        work = self.folder("work")
-        path = work / name if name else Path(tempfile.mkdtemp(dir=work))
-        with locked(work / f"{path.name}.lock"):
+        created(self.paths.work)
+        path = self.paths.workspace(name or uuid.uuid4().hex)
+        with locked(self.paths.workspace_lock(path.name)):
             path.mkdir(mode=0o700, exist_ok=True)
             keep = False
             try:
@@ -157,29 +116,29 @@ class Store:
         with self.lock("publish"):
             # Retention spares the newest version, so a name is never used twice.
             version = f"v{max((int(name[1:]) for name in self.versions()), default=0) + 1}"
-            staged.rename(self.folder("versions") / version)
-            sync(self.folder("versions"))
+            created(self.paths.versions)
+            staged.rename(self.paths.version(version))
+            sync(self.paths.versions)
         self.audit("publish", version=version)
         return version
 
     def audit(self, action: str, **details: Any) -> None:
         """Record an action that has happened; a full disk must not turn it into a failure."""
         entry = {"time": datetime.now(UTC).isoformat(), "action": action, **details}
-        with suppress(OSError), self.lock("audit"), (self.root / "audit.jsonl").open("a") as log:
+        with suppress(OSError), self.lock("audit"), self.paths.audit.open("a") as log:
             log.write(json.dumps(entry) + "\n")
 
     def audit_entries(self, limit: int) -> list[dict[str, Any]]:
         """Newest first."""
         entries = []
         with suppress(FileNotFoundError):
-            for line in reversed((self.root / "audit.jsonl").read_bytes().splitlines()[-limit:]):
+            for line in reversed(self.paths.audit.read_bytes().splitlines()[-limit:]):
                 with suppress(ValueError):  # A line that a full disk cut short.
                     entries.append(json.loads(line))
         return entries
 
-    def secret(self, name: str) -> str:
+    def secret(self, path: Path) -> str:
         """A generated secret, kept in a file that only its owner can read."""
-        path = self.root / name
         with self.lock("secrets"):
             if not path.exists():
                 with replacing(path, mode=0o600) as file:

@@ -11,13 +11,14 @@ from model_store.common.compiled import FloatMatrix, IdMatrix
 from model_store.scoring.runtime import IDS, OUTPUT, TABLE, WEIGHTS, Device, open_session
 
 BATCH_SIZES = (8, 64, 256, 1024, 4096, 16384)
-# A capture fails if any other thread uses the device, and a captured graph takes one caller.
+# Held for every use of the device: a capture fails if another thread uses it meanwhile, and a
+# captured graph cannot be replayed by two callers at once.
 _DEVICE = threading.RLock()
 
 
 class _Buffers(NamedTuple):
     ids: ort.OrtValue
-    weights: ort.OrtValue
+    slot_weights: ort.OrtValue
     logits: ort.OrtValue
     binding: ort.IOBinding
     options: ort.RunOptions
@@ -58,21 +59,21 @@ class BoundGraph:
             for name, value in (
                 (TABLE, self._table),
                 (IDS, buffers.ids),
-                (WEIGHTS, buffers.weights),
+                (WEIGHTS, buffers.slot_weights),
             ):
                 buffers.binding.bind_ortvalue_input(name, value)
             buffers.binding.bind_ortvalue_output(OUTPUT, buffers.logits)
         buffers.options.add_run_config_entry("gpu_graph_id", str(size))
         return buffers
 
-    def __call__(self, ids: IdMatrix, weights: FloatMatrix) -> NDArray[np.float32]:
+    def __call__(self, ids: IdMatrix, slot_weights: FloatMatrix) -> NDArray[np.float32]:
         """Logits of at most the largest batch size. Gather checks no range on CUDA: the ids must
         come from the encoder."""
         records = len(ids)
         size = next(size for size in self._buffers if size >= records)
         buffers = self._buffers[size]
         with _DEVICE:
-            for buffer, values in ((buffers.ids, ids), (buffers.weights, weights)):
+            for buffer, values in ((buffers.ids, ids), (buffers.slot_weights, slot_weights)):
                 padding = np.zeros((size - records, ids.shape[1]), values.dtype)
                 buffer.update_inplace(np.concatenate([values, padding]) if len(padding) else values)
             self._session.run_with_iobinding(buffers.binding, buffers.options)

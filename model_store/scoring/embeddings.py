@@ -14,7 +14,11 @@ RowFetcher = Callable[[IdMatrix], tuple[IdMatrix, FloatMatrix]]
 
 @kernel
 def gather(
-    table: FloatMatrix, ids: IdMatrix, fetched: FloatMatrix, weights: FloatMatrix, first_slots: Ints
+    table: FloatMatrix,
+    ids: IdMatrix,
+    fetched: FloatMatrix,
+    slot_weights: FloatMatrix,
+    first_slots: Ints,
 ) -> NDArray[np.float32]:
     """Returns (records, fields, width). A negative id names a row of `fetched`."""
     fields, width = len(first_slots) - 1, table.shape[1]
@@ -24,7 +28,7 @@ def gather(
         for slot in range(first_slots[field], first_slots[field + 1]):
             first = slot == first_slots[field]
             for record in range(len(ids)):
-                row, weight = ids[record, slot], weights[record, slot]
+                row, weight = ids[record, slot], slot_weights[record, slot]
                 for column in range(width):
                     value = weight * (table[row, column] if row >= 0 else fetched[~row, column])
                     vectors[record, field, column] = (

@@ -3,16 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from model_store.bundle import reader as files
-from model_store.bundle.reader import Bundle, Calibration, Probes
+from model_store.bundle import file_names
+from model_store.bundle.manifest import Calibration, Probes
+from model_store.bundle.reader import Bundle
 from model_store.common.compiled import Doubles, Float, kernel
 from model_store.common.errors import UserError
 from model_store.features.encoder import Encoded, Encoder
-from model_store.features.requests import Part, RequestDecoder
+from model_store.features.parts import BATCH_RECORDS
+from model_store.features.requests import encode_records
 from model_store.scoring.bound_graph import BATCH_SIZES, BoundGraph
 from model_store.scoring.embeddings import RowFetcher, gather
 from model_store.scoring.runtime import Device, load_graph
@@ -20,8 +21,6 @@ from model_store.scoring.runtime import Device, load_graph
 # Keeps every probability strictly between 0 and 1, even for a client that reads float32.
 MAX_LOGIT = 16.0
 _PROBE_TOLERANCE = 1e-3  # In logits, so that it means the same at any click rate.
-# More records at once would push the graph's tensors out of a core's cache.
-_RECORDS_PER_RUN = 128
 
 Embedded = tuple[NDArray[Any], ...]
 
@@ -46,16 +45,6 @@ def to_logits(probabilities: Doubles) -> Doubles:
     return np.log(probabilities) - np.log1p(-probabilities)
 
 
-def encode_records(encoder: Encoder, records: list[dict[str, Any]]) -> Encoded:
-    """Encode records exactly as a request's are."""
-    body = msgspec.json.encode({"records": records})
-    parts = list(RequestDecoder(encoder).decode(body, len(records)).parts)
-    encoded, errors, _ = Part.encode_together(parts)
-    for error in errors.values():
-        raise error
-    return encoded
-
-
 class Scorer:
     def __init__(self, bundle: Bundle, device: Device = "cpu", threads: int = 1) -> None:
         """Check the bundle's files, load it and replay its probes, which also warms it."""
@@ -66,11 +55,11 @@ class Scorer:
         self.fetch_rows: RowFetcher | None = None
         self._calibration = bundle.manifest.calibration
         self._first_slots = np.array(bundle.schema.first_slots)
-        self.batch_limit = _RECORDS_PER_RUN * threads
+        self.batch_limit = BATCH_RECORDS * threads
         self._on_device: BoundGraph | None = None
         try:
-            self.table = self.mapped(files.EMBEDDINGS)
-            self.encoder = Encoder(bundle.schema, self.mapped(files.INDEX))
+            self.table = self.mapped(file_names.EMBEDDINGS)
+            self.encoder = Encoder(bundle.schema, self.mapped(file_names.INDEX))
             self._load_graph(device, threads)
         except Exception as error:  # ONNX Runtime's errors share no narrower base.
             raise bundle.refusal(str(error).rstrip(".")) from None
@@ -81,7 +70,7 @@ class Scorer:
 
     def _load_graph(self, device: Device, threads: int) -> None:
         path = self.bundle.path
-        probes = Probes.model_validate_json((path / files.PROBES).read_bytes())
+        probes = Probes.model_validate_json((path / file_names.PROBES).read_bytes())
         encoded = encode_records(self.encoder, probes.records)
 
         def gap(expected: list[float]) -> float:
@@ -90,27 +79,27 @@ class Scorer:
             )
 
         if device == "cuda":
-            graph, slots = (path / files.LOOKUP_GRAPH).read_bytes(), encoded.ids.shape[1]
-            self._on_device = BoundGraph(graph, self.table, slots, device)
+            graph = (path / file_names.LOOKUP_GRAPH).read_bytes()
+            self._on_device = BoundGraph(graph, self.table, encoded.ids.shape[1], device)
             self.batch_limit = BATCH_SIZES[-1]
         else:
             if probes.int8_probabilities:
-                self._run = load_graph(path / files.INT8_GRAPH, threads)
+                self._run = load_graph(path / file_names.INT8_GRAPH, threads)
                 if gap(probes.int8_probabilities) <= _PROBE_TOLERANCE:
                     self.precision = "int8"
                     return
-            self._run = load_graph(path / files.GRAPH, threads)
+            self._run = load_graph(path / file_names.GRAPH, threads)
         if not (found := gap(probes.probabilities)) <= _PROBE_TOLERANCE:
             raise UserError(f"its probe records score {found:.2g} logits from what was recorded")
 
     def embed(self, encoded: Encoded) -> Embedded:
         """What `infer` takes. On CUDA the lookup is a part of the graph."""
         if self._on_device:
-            return encoded.ids, encoded.weights
-        ids, fetched = encoded.ids, self.table
-        if self.fetch_rows:
-            ids, fetched = self.fetch_rows(ids)
-        return (gather(self.table, ids, fetched, encoded.weights, self._first_slots),)
+            return encoded.ids, encoded.slot_weights
+        ids, fetched = (
+            self.fetch_rows(encoded.ids) if self.fetch_rows else (encoded.ids, self.table)
+        )
+        return (gather(self.table, ids, fetched, encoded.slot_weights, self._first_slots),)
 
     def infer(self, embedded: Embedded) -> Doubles:
         """For at most `batch_limit` records."""

@@ -1,88 +1,96 @@
-"""POST /explain: how each value was read, and how far it moves the score."""
+"""GET /schema and POST /explain: what a version reads, and what it makes of each value."""
 
 import asyncio
-from datetime import UTC, datetime, timedelta
+from collections.abc import AsyncIterator
 from typing import Any
 
 import numpy as np
+from fastapi import APIRouter, Request
 
 from model_store.common.compiled import Doubles
 from model_store.features.cells.values import KNOWN, MISSING, UNSEEN
-from model_store.features.encoder import Encoded, ValueReader
-from model_store.features.requests import Part
-from model_store.features.schema import Field
-from model_store.scoring.scorer import to_logits
-from service.scoring.loaded_version import Model
+from model_store.features.encoder import Encoded
+from model_store.features.parts import Part, encode_or_raise
+from model_store.scoring.scorer import Scorer, to_logits
+from service.api.predict import OPENAPI_BODY
+from service.scoring.engine import Engine
+from service.scoring.version_watcher import VersionWatcher
 
 MAX_RECORDS = 100
 _STATES = {KNOWN: "known", MISSING: "missing", UNSEEN: "unseen"}
+_SHOWN_IN_SCHEMA = {"name", "type", "optional", "delimiter", "length", "format"}
 
 
-def _reading(
-    field: Field, number: float, ids: np.ndarray, weights: np.ndarray, first_row: int
-) -> dict[str, Any]:
-    """What a present value became."""
-    if field.type == "number":
-        edges = [None, *field.knots, None]
-        place = int(np.searchsorted(field.knots, number, side="right"))
-        return {"bin": edges[place : place + 2]}
-    if field.type == "time":
-        time = datetime.fromtimestamp(0, UTC) + timedelta(weeks=1, seconds=number % (7 * 86400))
-        return {"hour": time.hour, "weekday": time.strftime("%A")}
-    if field.type == "list":
-        used = ids[weights != 0]
-        return {"items": len(used), "unseen_items": int((used == first_row + 1).sum())}
-    return {"bucket": int(ids[0]) - first_row - 1} if field.buckets else {}
-
-
-def _without_each_field(model: Model, encoded: Encoded, record: int) -> Doubles:
+def _without_each_field(scorer: Scorer, encoded: Encoded, record: int) -> Doubles:
     """The record's score as it is, then with each field in turn missing."""
-    schema, slots = model.schema, model.schema.first_slots
+    schema = scorer.bundle.schema
     copies = Encoded._make(
         np.repeat(array[record : record + 1], len(schema.fields) + 1, 0) for array in encoded
     )
-    for at, first_row in enumerate(schema.first_rows[:-1]):
-        copies.ids[at + 1, slots[at] : slots[at + 1]] = first_row
-        copies.weights[at + 1, slots[at] : slots[at + 1]] = 0
-        copies.weights[at + 1, slots[at]] = 1
-    return model.scorer.score(copies)
+    for field, place in zip(schema.fields, schema.places, strict=True):
+        copy, slots = place.column + 1, slice(place.first_slot, place.first_slot + field.slots)
+        copies.ids[copy, slots] = place.missing_row
+        copies.slot_weights[copy, slots] = 0
+        copies.slot_weights[copy, place.first_slot] = 1
+    return scorer.score(copies)
 
 
-async def explain(model: Model, body: bytes) -> dict[str, Any]:
-    schema, records = model.schema, []
-    slots, first_rows = schema.first_slots, schema.first_rows
-    for part in model.decoder.decode(body, MAX_RECORDS).parts:
-        encoded, errors, unused = Part.encode_together([part])
-        for error in errors.values():
-            raise error
-        cells = part.cells
-        numbers = ValueReader(schema.fields).read(cells)[1]
-        for record in range(part.size):
-            scores = _without_each_field(model, encoded, record)
-            effects = to_logits(scores[:1]) - to_logits(scores[1:])
-            fields = []
-            for at, field in sorted(enumerate(schema.fields), key=lambda each: each[1].column):
-                if field.serving_value is not None:
-                    continue
-                status, own = encoded.status[record, at], (record, slice(slots[at], slots[at + 1]))
-                entry = {
-                    "name": field.name,
-                    "type": field.type,
-                    "value": cells.text(record, at) or None,
-                    "read_as": _STATES[status],
-                    "logit_effect": float(effects[at]),
-                    "probability_if_unknown": float(scores[at + 1]),
-                }
-                if status != MISSING:
-                    entry |= _reading(
-                        field,
-                        numbers[record, at],
-                        encoded.ids[own],
-                        encoded.weights[own],
-                        first_rows[at],
-                    )
-                fields.append(entry)
-            keys = [key for key in dict.fromkeys(part.keys_sent(record)) if key in unused]
-            records.append({"probability": float(scores[0]), "fields": fields, "unused_keys": keys})
-            await asyncio.sleep(0)
-    return {"version": model.version, "records": records}
+async def _explain_part(scorer: Scorer, part: Part) -> AsyncIterator[dict[str, Any]]:
+    schema = scorer.bundle.schema
+    encoded = encode_or_raise([part]).encoded
+    cells = part.cut([part]).cells
+    places = dict(zip((field.name for field in schema.fields), schema.places, strict=True))
+    numbers = [field.read(cells.column(at)).numbers[:, 0] for at, field in enumerate(schema.fields)]
+    for record in range(part.size):
+        scores = _without_each_field(scorer, encoded, record)
+        effects = to_logits(scores[:1]) - to_logits(scores[1:])
+        fields = []
+        for field in schema.request_fields:
+            column, first_slot, missing_row, _ = places[field.name]
+            status = encoded.status[record, column]
+            entry = {
+                "name": field.name,
+                "type": field.type,
+                "value": cells.text(record, column) or None,
+                "read_as": _STATES[status],
+                "logit_effect": float(effects[column]),
+                "probability_if_unknown": float(scores[column + 1]),
+            }
+            if status != MISSING:
+                slots = slice(first_slot, first_slot + field.slots)
+                rows = encoded.ids[record, slots] - missing_row
+                entry |= field.explain(
+                    numbers[column][record], rows, encoded.slot_weights[record, slots]
+                )
+            fields.append(entry)
+        unused = [key for key in dict.fromkeys(part.keys_sent(record)) if key in part.layout.unused]
+        yield {"probability": float(scores[0]), "fields": fields, "unused_keys": unused}
+        await asyncio.sleep(0)
+
+
+def routes(engine: Engine, watcher: VersionWatcher) -> APIRouter:
+    router = APIRouter()
+
+    @router.post("/explain", openapi_extra=OPENAPI_BODY)
+    async def explain_route(request: Request) -> dict[str, Any]:
+        """How each value was read, and how far it moves the score against leaving it unknown."""
+        active = engine.admit().active
+        parts = active.decoder.decode(await request.body(), MAX_RECORDS).parts
+        records = [record for part in parts async for record in _explain_part(active.scorer, part)]
+        return {"version": active.name, "records": records}
+
+    @router.get("/schema")
+    async def schema() -> dict[str, Any]:
+        """The active version's fields, and a request that works."""
+        bundle = watcher.require_served().active.scorer.bundle
+        return {
+            "version": bundle.version,
+            "synthetic": bundle.manifest.synthetic,
+            "fields": [
+                field.model_dump(include=_SHOWN_IN_SCHEMA, exclude_none=True)
+                for field in bundle.schema.request_fields
+            ],
+            "example": bundle.schema.example_request(),
+        }
+
+    return router

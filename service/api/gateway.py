@@ -6,23 +6,20 @@ import traceback
 from collections.abc import Awaitable, Callable
 from time import perf_counter
 
-import msgspec
 import structlog
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from model_store.common.errors import Malformed, Overloaded, TooLarge, Unauthorized, UserError
+from service.api.replies import Headers, Reply, error_reply, send_reply
 from service.settings import MEGABYTE, Settings
 from service.telemetry.tally import Tally
 
-Headers = dict[bytes, bytes]
-# A reply's content type, its body and any further headers.
-Reply = tuple[bytes, bytes, list[tuple[bytes, bytes]]]
-JSON = b"application/json"
 UPLOAD_PATH = "/admin/datasets"
 _SMALL_BODY_BYTES = MEGABYTE
 _BODY_SECONDS = 30
 # Large bodies in hand may add up to this many times the largest one allowed.
 _LARGE_BODIES = 4
+_LARGE_BODY_BYTES = 64 << 10
 _OPEN_PATHS = {
     "/healthz",
     "/readyz",
@@ -35,19 +32,6 @@ _OPEN_PATHS = {
 _log = structlog.get_logger()
 
 
-def error_reply(status: int, code: str, message: str) -> tuple[int, Reply]:
-    extra = {401: [(b"www-authenticate", b"Bearer")], 503: [(b"retry-after", b"1")]}.get(status, [])
-    message = message.encode(errors="replace").decode()
-    return status, (JSON, msgspec.json.encode({"error": message, "code": code}), extra)
-
-
-async def send_reply(send: Send, status: int, reply: Reply) -> None:
-    kind, body, extra = reply
-    headers = [(b"content-type", kind), (b"content-length", b"%d" % len(body)), *extra]
-    await send({"type": "http.response.start", "status": status, "headers": headers})
-    await send({"type": "http.response.body", "body": body})
-
-
 def _check_key(headers: Headers, name: str, *keys: str | None) -> None:
     scheme, _, sent = headers.get(b"authorization", b"").partition(b" ")
     sent = sent.strip() if scheme.lower() == b"bearer" else b""
@@ -55,7 +39,13 @@ def _check_key(headers: Headers, name: str, *keys: str | None) -> None:
         raise Unauthorized(f"Send the {name} as `Authorization: Bearer ...`.")
 
 
-class Front:
+class _Held:
+    """The bytes of one request's body that count against the worker's limit."""
+
+    size = 0
+
+
+class Gateway:
     """Plain ASGI around the FastAPI app. Scoring skips the app, for speed."""
 
     def __init__(
@@ -65,7 +55,10 @@ class Front:
         settings: Settings,
         tally: Tally,
     ) -> None:
-        self._api, self._predict, self._settings, self._tally = api, predict, settings, tally
+        self._api = api
+        self._predict = predict
+        self._settings = settings
+        self._tally = tally
         self._max_body = int(settings.max_body_mb * MEGABYTE)
         self._bytes_in_hand = 0
 
@@ -79,19 +72,18 @@ class Front:
             _check_key(headers, "API key", settings.api_key, settings.admin_token)
 
     async def _read_rest(
-        self, first: Message, receive: Receive, limit: int, held: list[int]
+        self, message: Message, receive: Receive, limit: int, held: _Held
     ) -> bytes:
-        chunks, message = [], first
+        most_in_hand = _LARGE_BODIES * max(self._max_body, limit)
+        chunks = []
         try:
             async with asyncio.timeout(_BODY_SECONDS):
                 while True:
                     chunks.append(chunk := message.get("body", b""))
-                    held[0] += len(chunk)
+                    held.size += len(chunk)
                     self._bytes_in_hand += len(chunk)
-                    _check_size(held[0], limit)
-                    if held[0] > 64 << 10 and self._bytes_in_hand > _LARGE_BODIES * max(
-                        self._max_body, limit
-                    ):
+                    _check_size(held.size, limit)
+                    if held.size > _LARGE_BODY_BYTES and self._bytes_in_hand > most_in_hand:
                         raise Overloaded("Too many large requests are in hand; try again shortly.")
                     if not message.get("more_body"):
                         return b"".join(chunks)
@@ -102,9 +94,12 @@ class Front:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._api(scope, receive, send)
-        started, path, headers = perf_counter(), scope["path"], dict(scope["headers"])
+        started = perf_counter()
+        path = scope["path"]
+        headers = dict(scope["headers"])
         scoring = path == "/predict" and scope["method"] == "POST"
-        route, status, reply, held = "/predict" if scoring else "other", 200, None, [0]
+        status, reply = 200, None
+        held = _Held()
         try:
             if not scoring or self._settings.api_key:
                 self._authorise(path, headers)
@@ -131,11 +126,10 @@ class Front:
             if scope.get("replied"):
                 reply = None
         finally:
-            self._bytes_in_hand -= held[0]
+            self._bytes_in_hand -= held.size
         if reply:
             await send_reply(send, status, reply)
-        if not scoring and "route" in scope:
-            route = scope["route"].path
+        route = "/predict" if scoring else getattr(scope.get("route"), "path", "other")
         self._tally.counters["requests", route, str(status)] += 1
         self._tally.latency[route].observe(perf_counter() - started)
         return None

@@ -1,18 +1,46 @@
 """POST /predict: a JSON or Arrow body in, and the same out."""
 
+from typing import Any
 from urllib.parse import parse_qs
 
 import msgspec
+from fastapi import APIRouter, Request, Response
+from pydantic import BaseModel, Field
 from starlette.types import Scope
 
+from model_store.common.data_models import Strict
 from model_store.common.errors import UserError
 from model_store.features.requests import TopK
-from service.api.gateway import JSON, Headers, Reply
-from service.payloads.json import JsonPayload, Payload
+from service.api.replies import JSON, Headers, Reply
+from service.payloads.base import Payload
+from service.payloads.json import JsonPayload
 from service.scoring.engine import Engine
 
 ARROW = b"application/vnd.apache.arrow"
 _encode = msgspec.json.Encoder().encode
+
+
+class PredictRequest(Strict):
+    """For the documentation: the schema's own decoder reads these bodies."""
+
+    records: list[dict[str, Any]] = Field(description="Each with the fields that /schema lists")
+    context: dict[str, Any] | None = Field(None, description="Fields shared by every record")
+    top_k: int | None = Field(None, ge=1, description="Also return this many best positions")
+
+
+class Prediction(BaseModel):
+    probabilities: list[float]
+    version: str
+    request_id: str
+    positions: list[int] | None = None
+
+
+OPENAPI_BODY = {
+    "requestBody": {
+        "required": True,
+        "content": {"application/json": {"schema": PredictRequest.model_json_schema()}},
+    }
+}
 
 
 def _top_k(scope: Scope) -> int | None:
@@ -25,15 +53,13 @@ def _top_k(scope: Scope) -> int | None:
 
 
 async def predict(engine: Engine, scope: Scope, headers: Headers, body: bytes) -> Reply:
-    arrow_in, accepted = (
-        headers.get(b"content-type", b"").startswith(ARROW),
-        headers.get(b"accept", b""),
-    )
+    arrow_in = headers.get(b"content-type", b"").startswith(ARROW)
+    accepted = headers.get(b"accept", b"")
     arrow_out = ARROW in accepted or (arrow_in and JSON not in accepted)
     if arrow_in or arrow_out:
-        from service.payloads import arrow as arrow_payload
+        from service.payloads import arrow  # Only a service that gets Arrow pays for the import.
 
-    payload: Payload = arrow_payload.ArrowPayload(body) if arrow_in else JsonPayload(body)
+    payload: Payload = arrow.ArrowPayload(body) if arrow_in else JsonPayload(body)
     scored, positions = await engine.score(
         payload, _top_k(scope) if scope["query_string"] else None
     )
@@ -41,7 +67,7 @@ async def predict(engine: Engine, scope: Scope, headers: Headers, body: bytes) -
         names = {"version": scored.version, "request_id": scored.request_id}
         return (
             ARROW + b".stream",
-            arrow_payload.encode_reply(scored.probabilities, positions, names),
+            arrow.encode_reply(scored.probabilities, positions, names),
             [],
         )
     reply = {
@@ -52,3 +78,17 @@ async def predict(engine: Engine, scope: Scope, headers: Headers, body: bytes) -
     if positions is not None:
         reply["positions"] = positions.tolist()
     return JSON, _encode(reply), []
+
+
+def routes(engine: Engine) -> APIRouter:
+    router = APIRouter()
+
+    # The gateway calls `predict` itself, for speed. This route puts it in the documentation.
+    @router.post("/predict", response_model=Prediction, openapi_extra=OPENAPI_BODY)
+    async def predict_route(request: Request) -> Response:
+        """Click probabilities, in the records' order. Also takes and returns Arrow IPC."""
+        headers = dict(request.headers.raw)
+        kind, reply, _ = await predict(engine, request.scope, headers, await request.body())
+        return Response(reply, media_type=kind.decode())
+
+    return router

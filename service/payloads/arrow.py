@@ -1,6 +1,7 @@
 """Requests and replies as Arrow IPC, with a column for each field."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import flatbuffers
@@ -13,17 +14,18 @@ from model_store.common.compiled import Doubles, Ints
 from model_store.common.errors import Malformed, TooLarge, UserError, quoted
 from model_store.features.cells.from_arrow import cells_of, to_text
 from model_store.features.cells.from_json import UNUSED
-from model_store.features.cells.values import Cells
-from model_store.features.encoder import Encoded, first_problem
-from model_store.features.requests import PART_RECORDS, EncodedParts, KeyLayout, check_count
-from service.scoring.loaded_version import Model, Scorable
+from model_store.features.cells.values import Cells, join_cells
+from model_store.features.parts import BATCH_RECORDS, Cut, KeyLayout
+from model_store.features.requests import Decoded, RequestDecoder, check_count
 
 # Columns become text this many records at a time.
-_CONVERTED_RECORDS = 16 * PART_RECORDS
+_CONVERTED_RECORDS = 16 * BATCH_RECORDS
 _MAX_EXPANDED_BYTES = 128 << 20
 
 
 class ArrowPart(NamedTuple):
+    """A `Part` whose columns are cells already."""
+
     layout: KeyLayout
     size: int
     first: int
@@ -31,26 +33,14 @@ class ArrowPart(NamedTuple):
     names: list[str]
 
     @staticmethod
-    def encode_together(parts: Sequence["ArrowPart"]) -> EncodedParts:
-        layout = parts[0].layout
-        pieces = [layout.encoder.encode(part.cells) for part in parts]
-        errors: dict[int, UserError] = {}
-        unused = dict.fromkeys((layout.keys[key] for key in layout.unused), 0)
-        for position, (part, encoded) in enumerate(zip(parts, pieces, strict=True)):
-            if problem := first_problem(encoded.status):
-                record, field = problem
-                status, text = encoded.status[problem], part.cells.text(record, field)
-                errors[position] = layout.explain(
-                    part.first + record, field, status, text, part.names
-                )
-            for name in unused.keys() & part.names:
-                unused[name] += part.size
-        joined = (
-            pieces[0]
-            if len(pieces) == 1
-            else Encoded._make(map(np.concatenate, zip(*pieces, strict=True)))
-        )
-        return joined, errors, {name: count for name, count in unused.items() if count}
+    def cut(parts: Sequence["ArrowPart"]) -> Cut:
+        unused: Counter[str] = Counter()
+        for part in parts:
+            unused.update({name: part.size for name in part.names if name in part.layout.unused})
+        return Cut(join_cells([part.cells for part in parts]), unused)
+
+    def keys_sent(self, record: int) -> list[str]:
+        return self.names
 
 
 def _is_compressed(message: pa.ipc.Message) -> bool:
@@ -115,9 +105,9 @@ class ArrowPayload:
             )
         return table
 
-    def decode(self, model: Model, max_records: int) -> tuple[Iterable[Scorable], int | None]:
+    def decode(self, decoder: RequestDecoder, max_records: int) -> Decoded:
         table = self._table(max_records)
-        return self._parts(table, model.decoder.layout_for(table.column_names)), None
+        return Decoded(self._parts(table, decoder.layout_for(table.column_names)), top_k=None)
 
     @staticmethod
     def _parts(table: pa.Table, layout: KeyLayout) -> Iterator[ArrowPart]:
@@ -135,7 +125,7 @@ class ArrowPayload:
             size = min(_CONVERTED_RECORDS, table.num_rows - first)
             try:
                 texts = [
-                    to_text(columns[at].slice(first, size).combine_chunks(), field.type == "number")
+                    to_text(columns[at].slice(first, size).combine_chunks(), not field.is_exact)
                     if at in columns
                     else pa.nulls(size, pa.string())
                     for at, field in enumerate(fields)
@@ -143,8 +133,8 @@ class ArrowPayload:
             except pa.ArrowException as error:
                 raise UserError(f"A column has a type that cannot be read: {error}.") from None
             data, starts, ends = cells_of(texts)
-            for at in range(0, size, PART_RECORDS):
-                cells = Cells(data, starts[at : at + PART_RECORDS], ends[at : at + PART_RECORDS])
+            for at in range(0, size, BATCH_RECORDS):
+                cells = Cells(data, starts[at : at + BATCH_RECORDS], ends[at : at + BATCH_RECORDS])
                 yield ArrowPart(layout, len(cells.starts), first + at, cells, names)
 
     def as_json(self) -> bytes:

@@ -40,7 +40,8 @@ class RedisCache:
     a request past its deadline."""
 
     def __init__(self, settings: Settings, tally: Tally) -> None:
-        self._settings, self._counters = settings, tally.counters
+        self._settings = settings
+        self._counters = tally.counters
         self._reader, self._filler = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._fills = BoundedSemaphore(_PENDING_FILLS)
         self._client: Any = None
@@ -89,7 +90,8 @@ class RedisCache:
 
         def finish(done: Future[Any]) -> None:
             self._fills.release()
-            self._counters["redis_errors", "fill"] += done.exception() is not None
+            if done.exception():
+                self._counters["redis_errors", "fill"] += 1
 
         if self._fills.acquire(blocking=False):
             self._filler.submit(self._call, write).add_done_callback(finish)
@@ -108,14 +110,17 @@ class TieredRows:
         settings: Settings,
         tally: Tally,
     ) -> None:
-        self._table, self._cache, self._counters = table, cache, tally.counters
+        self._table = table
+        self._cache = cache
+        self._counters = tally.counters
         self._local_rows = min(int(settings.local_tier_mb * MEGABYTE / table[0].nbytes), len(table))
         # The braces put a table's keys in one cluster slot, which one MGET needs.
         self._prefix = f"ctrserve:{{{content_hash[:16]}}}:".encode()
         random = np.random.default_rng(int(content_hash[:16], 16))
         self._factors = random.integers(0, 2**63, table.shape[1] + 1, np.uint64) * 2 + 1
         self._value = np.dtype([("row", "<f4", table.shape[1:]), ("check", "<u8")])
-        table[: self._local_rows].reshape(-1)[:: _PAGE_BYTES // table.itemsize].sum()  # Warm it.
+        # Reading a number from each page brings the local tier into memory.
+        table[: self._local_rows].reshape(-1)[:: _PAGE_BYTES // table.itemsize].sum()
 
     def _checks(self, ids: np.ndarray, rows: FloatMatrix) -> np.ndarray:
         """Ties a value to its table and row, so a damaged or misplaced one reads as a miss."""

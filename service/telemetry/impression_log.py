@@ -12,8 +12,9 @@ import structlog
 
 from model_store.common.compiled import Doubles
 from model_store.common.files import append
-from model_store.feedback.log import SERVED_ROLES, LoopFiles, span_name
-from service.payloads.json import Payload
+from model_store.feedback.log import SERVED_ROLES, ScoreRole
+from model_store.registry.paths import Span, StorePaths
+from service.payloads.base import Payload
 from service.telemetry.tally import Tally
 
 FLUSH_SECONDS = 0.1
@@ -27,22 +28,24 @@ class Scored(NamedTuple):
     request_id: str
     milliseconds: int
     version: str
-    # "active" or "canary" for the reply; "shadow" or "baseline" for a second opinion on it.
-    role: str
+    role: ScoreRole
     probabilities: Doubles
     payload: Payload
 
 
 class ImpressionLog(threading.Thread):
     def __init__(
-        self, files: LoopFiles, writer: str, attribution_seconds: float, tally: Tally
+        self, paths: StorePaths, writer: str, attribution_seconds: float, tally: Tally
     ) -> None:
         super().__init__(name="impressions", daemon=True)
-        self._files, self._writer, self._counters = files, writer, tally.counters
+        self._paths = paths
+        self._writer = writer
+        self._counters = tally.counters
         # A file is joined whole, so its span delays the labels.
         self._span_ms = 1000 * int(min(max(attribution_seconds / 10, 1), 300))
         self._queue: deque[Scored] = deque()
-        self._added_bytes = self._taken_bytes = 0  # One for each thread
+        # Each thread adds to one of these alone, so they need no lock.
+        self._added_bytes = self._taken_bytes = 0
         self._stopping = threading.Event()
         self.problem: str | None = None
 
@@ -81,11 +84,11 @@ class ImpressionLog(threading.Thread):
                 self.problem = None
 
     def _write(self, span: int, group: list[Scored]) -> None:
-        self._files.create()
-        if shutil.disk_usage(self._files.root).free < _SPARE_BYTES:
+        self._paths.create_log()
+        if shutil.disk_usage(self._paths.log).free < _SPARE_BYTES:
             raise OSError("The store's disk is nearly full.")
-        name = span_name(span * self._span_ms, (span + 1) * self._span_ms, self._writer)
-        append(self._files.requests / f"{name}.arrows", self._encode(group))
+        first, last = span * self._span_ms / 1000, (span + 1) * self._span_ms / 1000
+        append(self._paths.requests_file(Span(first, last, self._writer)), self._encode(group))
 
     @staticmethod
     def _encode(group: list[Scored]) -> bytes:

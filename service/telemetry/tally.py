@@ -2,31 +2,16 @@
 
 from bisect import bisect_left
 from collections import defaultdict
-from typing import Any
 
 import msgspec
 import numpy as np
 
 from model_store.common.compiled import ByteMatrix, Counts, Doubles, kernel
 from model_store.features.cells.values import UNSEEN
+from model_store.registry.heartbeats import Traffic
 
-SECONDS = (
-    1e-4,
-    2.5e-4,
-    5e-4,
-    1e-3,
-    2.5e-3,
-    5e-3,
-    0.01,
-    0.025,
-    0.05,
-    0.1,
-    0.25,
-    0.5,
-    1.0,
-    2.5,
-    10.0,
-)
+SECONDS: tuple[float, ...] = (1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 0.01, 0.025, 0.05, 0.1)
+SECONDS += (0.25, 0.5, 1.0, 2.5, 10.0)
 RECORDS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
 SCORES = (1e-4, 3e-4, 1e-3, 3e-3, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _SCORE_BOUNDS = np.array(SCORES)
@@ -88,7 +73,7 @@ class Tally:
                 self._unused_keys.add(key)
             self.counters["unused_keys", key if key in self._unused_keys else "(other)"] += count
 
-    def traffic(self) -> dict[str, Any]:
+    def traffic(self) -> Traffic:
         """Totals for the scoring routes, small enough for a heartbeat."""
 
         def scores(route: str) -> bool:
@@ -100,12 +85,12 @@ class Tally:
             if key[0] == "requests" and scores(key[1])
         ]
         latencies = [each.counts for route, each in self.latency.copy().items() if scores(route)]
-        return {
-            "requests": sum(n for _, n in counts),
-            "failures": sum(n for status, n in counts if status != "200"),
-            "records": self.batch_records.counts[-1],
-            "latency": np.sum([Histogram(SECONDS).counts, *latencies], axis=0)[:-1].tolist(),
-        }
+        return Traffic(
+            requests=sum(n for _, n in counts),
+            failures=sum(n for status, n in counts if status != "200"),
+            records=self.batch_records.counts[-1],
+            latency=np.sum([Histogram(SECONDS).counts, *latencies], axis=0)[:-1].tolist(),
+        )
 
     def snapshot(self) -> bytes:
         series: list[tuple[Key, list[float]]] = [
@@ -122,11 +107,3 @@ class Tally:
                 states = zip(("known", "missing", "unseen"), row, strict=True)
                 series += [(("field_values", name, state), [n]) for state, n in states]
         return msgspec.msgpack.encode(series)
-
-
-def add_snapshots(snapshots: list[bytes]) -> dict[Key, Doubles]:
-    totals: dict[Key, Doubles] = {}
-    for snapshot in snapshots:
-        for key, values in msgspec.msgpack.decode(snapshot, type=list[tuple[Key, list[float]]]):
-            totals[key] = totals.get(key, 0.0) + np.array(values)
-    return totals

@@ -16,7 +16,8 @@ from pathlib import Path
 import numpy as np
 import tomli_w
 
-from harness.processes import CTRSERVE, Server, wait_for
+from harness.processes import CTRSERVE, wait_for
+from harness.server import Server
 
 DAY = 86400
 FIRST_DAY = 1_700_000_000

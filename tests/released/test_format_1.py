@@ -7,13 +7,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from harness.processes import Server, wait_for
+from harness.processes import wait_for
+from harness.server import Server
+from model_store.features.requests import encode_records
 from model_store.registry.store import Store
-from model_store.scoring.scorer import Scorer, encode_records, to_probabilities
-from tests.conftest import ctrserve, score, write_json_lines
+from model_store.scoring.scorer import Scorer, to_probabilities
+from tests.helpers import ctrserve, score, write_json_lines
 from tests.released.make_store import as_json_lines, day_of_traffic
 from training.data.rows import Rows
-from training.export.bundling import load_model
+from training.models.click_model import load_model
 
 # The log grows older than any default retention.
 LOGGING = {"log_impressions": True, "log_max_days": 10**5}

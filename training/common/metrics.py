@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from model_store.bundle.reader import Metrics
+from model_store.bundle.manifest import Metrics
 from model_store.common.compiled import Doubles
-from training.data.labels import Outcomes
+from training.common.outcomes import Outcomes
 
 _RESAMPLES = 1000
 # Rows are resampled in this many fixed random blocks, so that the cost does not grow with them.
@@ -85,9 +85,9 @@ def auc_interval(scores: Doubles, outcomes: Outcomes) -> tuple[float, float] | N
     ranks = np.unique(scores, return_inverse=True)[1]
     clicks, others = outcomes.labels * outcomes.weights, (1 - outcomes.labels) * outcomes.weights
     variance = 0.0
-    for own, rivals, expected in ((clicks, others, value), (others, clicks, 1 - value)):
-        mass = np.bincount(ranks, rivals)
-        beaten = (np.cumsum(mass) - mass / 2)[ranks] / rivals.sum()
+    for own, opposite, expected in ((clicks, others, value), (others, clicks, 1 - value)):
+        mass = np.bincount(ranks, opposite)
+        beaten = (np.cumsum(mass) - mass / 2)[ranks] / opposite.sum()
         variance += float(((own * (beaten - expected)) ** 2).sum() / own.sum() ** 2)
     margin = 1.96 * variance**0.5
     return max(value - margin, 0.0), min(value + margin, 1.0)

@@ -12,7 +12,8 @@ class Progress:
 
     def __init__(self, quiet: bool = False) -> None:
         self.quiet = quiet
-        self.title, self.step, self.steps = "", 0, 0
+        self.title = ""
+        self.step = self.steps = 0
         self._bar: tqdm | None = None
 
     def say(self, message: str) -> None:
@@ -34,7 +35,8 @@ class Progress:
     @contextmanager
     def stage(self, title: str, steps: int, first: int = 0) -> Iterator[None]:
         """`steps` is an upper bound, since early stopping may end the stage."""
-        self.title, self.step, self.steps = title, first, steps
+        self.title = title
+        self.step, self.steps = first, steps
         hidden = self.quiet or None
         with tqdm(
             desc=title, total=steps, initial=first, unit="step", leave=False, disable=hidden

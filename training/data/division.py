@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from model_store.bundle import reader as files
-from model_store.bundle.reader import Lineage
+from model_store.bundle import file_names
+from model_store.bundle.manifest import Lineage
 from model_store.common.compiled import Keys
 from model_store.common.errors import UserError, quoted
-from model_store.features.schema import Schema, fold_name
+from model_store.common.names import fold_name
+from model_store.features.schema import Schema
+from training.common.outcomes import Outcomes, join_outcomes
 from training.data.inputs import Inputs
-from training.data.labels import Outcomes, join_outcomes, read_event_times, read_outcomes
+from training.data.labels import read_event_times, read_outcomes
 from training.data.log import Log
 from training.data.split import (
     RESERVED,
@@ -64,30 +66,32 @@ def divide(log: Log, schema: Schema, inputs: Inputs, say: Callable[[str], None])
         require_both_classes(
             outcomes, f"{first.path}, where {schema.label!r} is {label} from {first.place(0)} on"
         )
-    rival = inputs.rival.manifest.lineage if inputs.rival else None
-    names = rival.hashed_columns if rival else sorted(fold_name(f.name) for f in schema.fields)
+    baseline = inputs.baseline.manifest.lineage if inputs.baseline else None
+    names = (
+        baseline.hashed_columns if baseline else sorted(fold_name(f.name) for f in schema.fields)
+    )
     contents = log.map(lambda batch, rows: content_hashes(batch, names, outcomes.labels[rows]))
-    hashes, times = row_hashes(np.concatenate(list(contents))), None
+    hashes = row_hashes(np.concatenate(list(contents)))
+    times = None
     if schema.time:
         times = np.concatenate(list(log.map(lambda batch, _: read_event_times(batch, schema))))
     split = split_rows(
-        hashes, times, reserve=inputs.recipe.reserve, validate=not inputs.valid, rival=rival
+        hashes, times, reserve=inputs.recipe.reserve, validate=not inputs.valid, baseline=baseline
     )
     if not inputs.valid:
         _validate_on_both_classes(split.sides, outcomes, hashes)
     seen_until = None if times is None else times[split.sides != RESERVED].max()
     lineage = Lineage(hashed_columns=names, reserved=split.hash_reserved, seen_until=seen_until)
     division = Division(outcomes, hashes, split, lineage, hashes[:0])
-    if inputs.rival and rival and inputs.warm_start:
-        fitted = np.load(inputs.rival.path / files.FITTED)
+    if inputs.baseline and baseline and inputs.warm_start:
+        fitted = np.load(inputs.baseline.path / file_names.FITTED)
         learned = division.rows(VALID) & np.isin(hashes, fitted)
         if 2 * learned.sum() > division.rows(VALID).sum():
-            say(f"{inputs.rival.version} has learned the validation rows, so this is a cold start.")
+            say(f"{inputs.baseline.version} has learned the validation rows, so this starts cold.")
         else:
-            split.sides[learned], division.fitted_before = TRAIN, fitted
-            lineage.parent, lineage.reserved = (
-                inputs.rival.version,
-                lineage.reserved and rival.reserved,
-            )
-            lineage.seen_until = max(filter(None, (seen_until, rival.seen_until)), default=None)
+            split.sides[learned] = TRAIN
+            division.fitted_before = fitted
+            lineage.parent = inputs.baseline.version
+            lineage.reserved = lineage.reserved and baseline.reserved
+            lineage.seen_until = max(filter(None, (seen_until, baseline.seen_until)), default=None)
     return division

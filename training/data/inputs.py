@@ -14,6 +14,6 @@ class Inputs:
     valid: list[Path] | None = None
     test: list[Path] | None = None
     # The version that a gate will compare with.
-    rival: Bundle | None = None
+    baseline: Bundle | None = None
     keep_schema: bool = False
     warm_start: bool = False

@@ -1,52 +1,22 @@
 """What a log says happened: each row's label, weight and time."""
 
-from typing import NamedTuple
-
 import numpy as np
 
 from model_store.common.compiled import Doubles
 from model_store.common.errors import UserError, quoted
+from model_store.common.names import fold_name, plain_name
 from model_store.features.cells.values import AS_BOOLEAN, AS_CATEGORY, AS_NUMBER, KNOWN, LEFT_OUT
-from model_store.features.encoder import ValueReader, describe_problem
-from model_store.features.schema import Field, Schema, fold_name
+from model_store.features.encoder import describe_problem
+from model_store.features.schema import Schema
+from model_store.features.types.timestamp import read_time_column
 from model_store.feedback.log import JOINED_LABEL
 from model_store.recipe import Recipe
+from training.common.outcomes import Outcomes
 from training.readers.batch import Batch, column_named
 
 _LABELS = {"label", "click", "clicked", "isclick", "isclicked", "clk"}
 _PERHAPS_LABELS = {"clicks", "target", "y"}  # These also name features.
 _IMPRESSIONS = {"impressions", "imps"}
-
-
-class Outcomes(NamedTuple):
-    labels: Doubles  # The share of a row's impressions that were clicked.
-    weights: Doubles
-    groups: np.ndarray | None = None
-
-    @property
-    def has_both_classes(self) -> bool:
-        return bool(self.labels @ self.weights and (1 - self.labels) @ self.weights)
-
-    def take(self, rows: np.ndarray | slice) -> "Outcomes":
-        groups = None if self.groups is None else self.groups[rows]
-        return Outcomes(self.labels[rows], self.weights[rows], groups)
-
-    def before_sampling(self, negative_rate: float) -> "Outcomes":
-        """The rows as they would count had no negatives been dropped."""
-        weights = self.weights * (self.labels + (1 - self.labels) / negative_rate)
-        clicks = self.weights * self.labels
-        labels = np.divide(clicks, weights, out=self.labels.copy(), where=weights > 0)
-        return Outcomes(labels, weights, self.groups)
-
-
-def join_outcomes(pieces: list[Outcomes]) -> Outcomes:
-    labels, weights, groups = zip(*pieces, strict=True)
-    joined = None if groups[0] is None else np.concatenate(groups)
-    return Outcomes(np.concatenate(labels), np.concatenate(weights), joined)
-
-
-def plain_name(name: str) -> str:
-    return "".join(filter(str.isalnum, name.lower()))
 
 
 def find_label(columns: list[str], recipe: Recipe, base: Schema | None) -> tuple[str, str | None]:
@@ -85,7 +55,7 @@ def _check(batch: Batch, name: str, good: np.ndarray, wanted: str) -> None:
 def _numbers(batch: Batch, name: str, rule: int = AS_NUMBER) -> Doubles:
     if not batch.ragged:
         batch.require(name)
-    return batch.cells([name]).read(rule)[1][:, 0]
+    return batch.cells([name]).read(rule).numbers[:, 0]
 
 
 def read_outcomes(batch: Batch, schema: Schema, recipe: Recipe) -> Outcomes:
@@ -110,17 +80,16 @@ def read_outcomes(batch: Batch, schema: Schema, recipe: Recipe) -> Outcomes:
     if not recipe.group:
         return Outcomes(labels, weights)
     batch.require(recipe.group)
-    return Outcomes(labels, weights, batch.cells([recipe.group]).read(AS_CATEGORY)[0][:, 0])
+    return Outcomes(labels, weights, batch.cells([recipe.group]).read(AS_CATEGORY).keys[:, 0])
 
 
 def read_event_times(batch: Batch, schema: Schema) -> Doubles:
     assert schema.time
     cells = batch.cells([schema.time])
-    field = Field(name=schema.time, type="time", format=schema.time_format)
-    _, seconds, status = ValueReader([field]).read(cells)
+    _, seconds, status = read_time_column(cells, schema.time_format)
     if status.max() > LEFT_OUT:
         row = int(np.argmax(status > LEFT_OUT))
-        raise batch.error(row, describe_problem(field.name, status[row, 0], cells.text(row, 0)))
+        raise batch.error(row, describe_problem(schema.time, status[row, 0], cells.text(row, 0)))
     wanted = "every row needs its event time (or set time = false)"
     _check(batch, schema.time, status[:, 0] == KNOWN, wanted)
     return seconds[:, 0]

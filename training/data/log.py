@@ -11,7 +11,7 @@ import loky
 import numpy as np
 import pyarrow as pa
 
-from model_store.features.schema import fold_name
+from model_store.common.names import fold_name
 from training.readers.batch import Batch, column_named
 
 Item = TypeVar("Item")
@@ -20,7 +20,8 @@ Result = TypeVar("Result")
 
 def map_in_threads(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """Results in order, with only a few items in hand at a time."""
-    threads, items = loky.cpu_count(), iter(items)
+    threads = loky.cpu_count()
+    items = iter(items)
     with ThreadPoolExecutor(threads) as pool:
         running = [pool.submit(work, item) for item in islice(items, threads + 1)]
         while running:

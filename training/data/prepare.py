@@ -9,17 +9,20 @@ from pathlib import Path
 import numpy as np
 import pyarrow as pa
 
-from model_store.bundle import reader as files
-from model_store.bundle.reader import Bundle, Lineage
+from model_store.bundle import file_names
+from model_store.bundle.manifest import Lineage
+from model_store.bundle.reader import Bundle
+from model_store.common.names import fold_name
+from model_store.features.cells.from_arrow import cells_of
 from model_store.features.encoder import Encoder
-from model_store.features.schema import Schema, fold_name
+from model_store.features.schema import Schema
 from model_store.recipe import Recipe
-from training.data import scales
+from training.common.outcomes import Outcomes, join_outcomes
 from training.data.division import Division, divide, require_both_classes
 from training.data.encoding import encode_batch
 from training.data.inference.roles import decide_roles, format_roles
 from training.data.inputs import Inputs
-from training.data.labels import Outcomes, join_outcomes, read_event_times, read_outcomes
+from training.data.labels import read_event_times, read_outcomes
 from training.data.leaks import refuse_leaks
 from training.data.log import Log
 from training.data.rows import Rows, Shards, join_rows
@@ -34,6 +37,7 @@ from training.readers.batch import Batch
 
 _MAX_HELD_ROWS = 500_000
 _LEAK_SAMPLE_ROWS = 40_000
+_SCALE_SAMPLE_ROWS = 200_000
 
 
 @dataclass
@@ -65,9 +69,9 @@ class Prepared:
 
 
 def _rows(encoder: Encoder, batch: Batch, outcomes: Outcomes) -> Rows:
-    ids, weights, _ = encode_batch(encoder, batch)
+    ids, slot_weights, _ = encode_batch(encoder, batch)
     return Rows(
-        ids, weights, outcomes.labels.astype(np.float32), outcomes.weights.astype(np.float32)
+        ids, slot_weights, outcomes.labels.astype(np.float32), outcomes.weights.astype(np.float32)
     )
 
 
@@ -75,15 +79,15 @@ def _inherit_scales(schema: Schema, parent: Schema) -> None:
     before = {field.name: field for field in parent.fields}
     for field in schema.fields:
         old = before.get(field.name)
-        if old and (old.type, old.slots) == (field.type, field.slots):
-            field.knots, field.means, field.deviations = old.knots, old.means, old.deviations
+        if old and old.type == field.type:
+            field.inherit(old)
 
 
 def _known_values(parent: Bundle, schema: Schema) -> pa.Table:
     """The parent's vocabulary, numbered by the new schema's fields."""
     places = {f.name: at for at, f in enumerate(schema.fields) if f.has_vocabulary and not f.shares}
     moved = np.array([places.get(field.name, -1) for field in parent.schema.fields], np.int32)
-    known = read_vocabulary(parent.path / files.VOCABULARY)
+    known = read_vocabulary(parent.path / file_names.VOCABULARY)
     fields = moved[known["field"].to_numpy()]
     return known.set_column(0, "field", [fields]).filter(fields >= 0)
 
@@ -94,11 +98,11 @@ def _learn_values(
     """Fit the schema's knots and scales, and return the vocabulary."""
     if parent:
         _inherit_scales(schema, parent.schema)
-    scaled = [f for f in schema.fields if not (f.has_vocabulary or f.buckets or f.knots or f.means)]
-    sample = log.take(log.pick(scales.SAMPLE_ROWS, training), [field.name for field in scaled])
+    scaled = [f for f in schema.fields if f.needs_fitting]
+    sample = log.take(log.pick(_SCALE_SAMPLE_ROWS, training), [field.name for field in scaled])
     for field in scaled:
         is_event_time = fold_name(field.name) == fold_name(schema.time or "")
-        scales.fit_scale(field, sample[field.name], recipe.knots, is_event_time)
+        field.fit(cells_of([sample[field.name]]), recipe.knots, is_event_time)
     counted = log.map(
         lambda batch, rows: count_values(batch, schema, np.flatnonzero(training[rows]))
     )
@@ -144,10 +148,11 @@ def _encode_files(
 
 
 def prepare(inputs: Inputs, workspace: Path, say: Callable[[str], None]) -> Prepared:
-    recipe, rival = inputs.recipe, inputs.rival
+    recipe = inputs.recipe
+    baseline = inputs.baseline
     log = Log(read_batches(inputs.train, recipe.encoding), workspace / "log")
     schema, roles = decide_roles(
-        log, recipe, rival.schema if rival and inputs.keep_schema else None
+        log, recipe, baseline.schema if baseline and inputs.keep_schema else None
     )
     say(format_roles(roles, schema))
 
@@ -155,7 +160,7 @@ def prepare(inputs: Inputs, workspace: Path, say: Callable[[str], None]) -> Prep
     training = division.rows(TRAIN)
     require_both_classes(division.outcomes.take(training), f"the {training.sum()} training rows")
     vocabulary = _learn_values(
-        log, schema, recipe, training, rival if division.lineage.parent else None
+        log, schema, recipe, training, baseline if division.lineage.parent else None
     )
     encoder = Encoder(schema, index_of(vocabulary, schema))
     train, held = _encode_log(log, encoder, division, workspace / "shards")

@@ -1,14 +1,17 @@
 """Encoded rows, in memory or as shards on disk."""
 
+import dataclasses
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 
 from model_store.common.compiled import FloatMatrix, IdMatrix
-from training.data.labels import Outcomes
+from model_store.features.schema import Schema
+from training.common.outcomes import Outcomes
 
 # Shards are shuffled together in pools of about this size; a log that fits is read only once.
 POOL_BYTES = 256 << 20
@@ -16,10 +19,10 @@ _SAMPLE_ROWS = 100_000
 
 
 class Rows(NamedTuple):
-    ids: IdMatrix
-    weights: FloatMatrix
-    labels: np.ndarray
-    row_weights: np.ndarray
+    ids: IdMatrix  # (rows, slots)
+    slot_weights: FloatMatrix  # (rows, slots): each id's share of its field's vector
+    labels: np.ndarray  # (rows,)
+    sample_weights: np.ndarray  # (rows,): how much each row counts in the loss
 
     @property
     def size(self) -> int:
@@ -27,7 +30,7 @@ class Rows(NamedTuple):
 
     @property
     def outcomes(self) -> Outcomes:
-        return Outcomes(self.labels.astype(np.float64), self.row_weights.astype(np.float64))
+        return Outcomes(self.labels.astype(np.float64), self.sample_weights.astype(np.float64))
 
     def take(self, chosen: np.ndarray | slice) -> "Rows":
         return Rows._make(array[chosen] for array in self)
@@ -35,6 +38,15 @@ class Rows(NamedTuple):
 
 def join_rows(pieces: Iterable[Rows]) -> Rows:
     return Rows(*(np.concatenate(arrays) for arrays in zip(*pieces, strict=True)))
+
+
+def magnitudes_of(rows: Rows, schema: Schema) -> list[list[np.ndarray]]:
+    """For each field, its `magnitudes`."""
+    own_slots = (slice(*bounds) for bounds in pairwise(schema.first_slots))
+    return [
+        field.magnitudes(rows.ids[:, slots], rows.slot_weights[:, slots])
+        for field, slots in zip(schema.fields, own_slots, strict=True)
+    ]
 
 
 def load_rows(path: Path) -> Rows:
@@ -46,7 +58,7 @@ def load_rows(path: Path) -> Rows:
 class Shards:
     """Rows that may not fit in memory."""
 
-    parts: list[Path | Rows] = field(default_factory=list)
+    parts: list[Path | Rows] = dataclasses.field(default_factory=list)
     size: int = 0
     size_bytes: int = 0
     _sample: Rows | None = None

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from model_store.bundle.reader import Lineage
+from model_store.bundle.manifest import Lineage
 from model_store.common.compiled import Doubles, Keys
+from model_store.common.names import fold_name
 from model_store.features.cells.values import AS_CATEGORY, AS_NUMBER, KNOWN, NOT_A_NUMBER
-from model_store.features.schema import fold_name
 from training.readers.batch import Batch
 
 TRAIN, VALID, RESERVED = range(3)
@@ -29,7 +29,7 @@ def content_hashes(batch: Batch, columns: list[str], labels: Doubles) -> Keys:
     """
     cells = batch.cells(columns)
     _, numbers, status = cells.read(AS_NUMBER)
-    keys = cells.read(AS_CATEGORY)[0]
+    keys = cells.read(AS_CATEGORY).keys
     keys[status != NOT_A_NUMBER] = 0
     np.copyto(keys, ~(numbers + 0.0).view(np.uint64), where=status == KNOWN)
     salts = b"".join(hashlib.sha256(fold_name(name).encode()).digest()[:8] for name in columns)
@@ -40,7 +40,8 @@ def content_hashes(batch: Batch, columns: list[str], labels: Doubles) -> Keys:
 def row_hashes(contents: Keys) -> Keys:
     """Number identical rows apart, or a common row would fall wholly on one side of the split."""
     order = np.argsort(contents, kind="stable")
-    ordered, places = contents[order], np.arange(len(contents), dtype=np.uint64)
+    ordered = contents[order]
+    places = np.arange(len(contents), dtype=np.uint64)
     is_first = np.concatenate([[True], ordered[1:] != ordered[:-1]])
     copies = places - np.maximum.accumulate(np.where(is_first, places, 0))
     hashes = np.empty_like(contents)
@@ -62,27 +63,45 @@ class Split:
     sides: np.ndarray
     by_time: bool
     hash_reserved: bool
-    # Of the reserved rows, those that the rival's lineage has not seen either.
-    fair: np.ndarray
+    # The reserved rows that the baseline's lineage has not seen either.
+    gate_rows: np.ndarray
+
+
+def _unseen_by(
+    baseline: Lineage, in_reserved_band: np.ndarray, times: Doubles | None
+) -> np.ndarray:
+    unseen = in_reserved_band.copy() if baseline.reserved else np.zeros_like(in_reserved_band)
+    if baseline.seen_until is not None and times is not None:
+        unseen |= times > baseline.seen_until
+    return unseen
 
 
 def split_rows(
-    hashes: Keys, times: Doubles | None, *, reserve: bool, validate: bool, rival: Lineage | None
+    hashes: Keys, times: Doubles | None, *, reserve: bool, validate: bool, baseline: Lineage | None
 ) -> Split:
-    draws = hashes / 2.0**64
-    band = draws < HELD_SHARE
-    everything = np.ones(len(hashes), bool)
+    draws = hashes / 2.0**64  # Even between 0 and 1, and the same for a row in any file
+    in_reserved_band = draws < HELD_SHARE
+    nothing = np.zeros(len(hashes), bool)
+
+    # Times can part the rows unless they are too coarse, or the baseline kept no account of them.
     latest = None
-    if times is not None and (not rival or rival.seen_until is not None):
-        latest = _latest(times, everything, HELD_SHARE)
-    # Later rows will come with the next log, so only a comparison made now needs them held back.
-    reserved = band & reserve if latest is None else latest & bool(rival)
+    if times is not None and (not baseline or baseline.seen_until is not None):
+        latest = _latest(times, ~nothing, HELD_SHARE)
+    by_time = latest is not None
+
+    if latest is None:
+        reserved = in_reserved_band if reserve else nothing
+    else:
+        # The next log will bring later rows, so only a comparison made now needs any held back.
+        reserved = latest if baseline else nothing
     sides = np.where(reserved, RESERVED, TRAIN).astype(np.uint8)
+
     if validate:
         share = min(HELD_SHARE, _MAX_VALID_ROWS / len(hashes))
-        valid = None if times is None or latest is None else _latest(times, ~reserved, share)
-        sides[(draws >= 1 - share) & ~reserved if valid is None else valid] = VALID
-    unseen = band & bool(rival and rival.reserved)
-    if rival and rival.seen_until is not None and times is not None:
-        unseen |= times > rival.seen_until
-    return Split(sides, latest is not None, latest is None and reserve, reserved & unseen)
+        valid = _latest(times, ~reserved, share) if by_time and times is not None else None
+        if valid is None:
+            valid = (draws >= 1 - share) & ~reserved
+        sides[valid] = VALID
+
+    gate_rows = reserved & _unseen_by(baseline, in_reserved_band, times) if baseline else nothing
+    return Split(sides, by_time, hash_reserved=reserve and not by_time, gate_rows=gate_rows)

@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 
 from model_store.common.compiled import KeyMatrix
 from model_store.features.cells.from_arrow import cells_of, texts_of
-from model_store.features.cells.items import split_items
 from model_store.features.cells.values import AS_CATEGORY
 from model_store.features.index import build_index
 from model_store.features.schema import Schema
@@ -30,15 +29,15 @@ _COLUMNS = pa.schema(
 
 def count_values(batch: Batch, schema: Schema, rows: np.ndarray) -> pa.Table:
     tables = [_COLUMNS.empty_table()]
-    for field, owner in zip(schema.fields, schema.vocabulary_owners, strict=True):
+    for field, place in zip(schema.fields, schema.places, strict=True):
         if field.has_vocabulary and len(rows):
-            texts = batch.column(field.name).take(rows)
-            if field.type == "list":
-                texts = texts_of(split_items(cells_of([texts]), field)[0])
-            values, counts = pc.value_counts(texts).flatten()
-            keys = cells_of([values]).read(AS_CATEGORY)[0][:, 0]
-            owners, idle = np.full(len(keys), owner, np.int32), np.zeros(len(keys), np.int32)
-            table = pa.table([owners, keys, values, counts, idle], _COLUMNS)
+            texts, counts = pc.value_counts(batch.column(field.name).take(rows)).flatten()
+            items = field.vocabulary_items(cells_of([texts]))
+            keys = items.read(AS_CATEGORY).keys.ravel()
+            counts = np.repeat(counts, field.slots)
+            owners = np.full(len(keys), place.vocabulary, np.int32)
+            idle = np.zeros(len(keys), np.int32)
+            table = pa.table([owners, keys, texts_of(items), counts, idle], _COLUMNS)
             tables.append(table.filter(keys > 0))
     return pa.concat_tables(tables)
 

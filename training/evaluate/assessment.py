@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from model_store.bundle.reader import Calibration, Metrics
+from model_store.bundle.manifest import Calibration, Metrics
 from model_store.scoring.scorer import to_probabilities
 from training.common.metrics import reliability, summarise
 from training.data.prepare import Prepared
@@ -21,7 +21,8 @@ class Assessment(NamedTuple):
 def assess(fitted: Fitted, data: Prepared, negative_rate: float) -> Assessment:
     sample = data.train.sample(_TRAINING_SAMPLE_ROWS)
     final = {name: (fitted.model.logits(rows), found) for name, (rows, found) in data.held.items()}
-    held, twin_scores = final["valid"], {}
+    held = final["valid"]
+    twin_scores = {}
     if fitted.validated is not fitted.model:
         # Validation figures must be those of a model that has not learned the rows.
         held = fitted.validated.logits(data.valid), held[1]

@@ -2,17 +2,17 @@
 
 import numpy as np
 
-from model_store.bundle.reader import Calibration
+from model_store.bundle.manifest import Calibration
 from model_store.common.compiled import Doubles
 from model_store.scoring.scorer import sigmoid, to_probabilities
-from training.data.labels import Outcomes
+from training.common.outcomes import Outcomes
 
 # Prior standard deviations. A thousand held-out rows alone would put the level off by a tenth.
 _SCALE_SPREAD = 0.2
 _LEVEL_SPREAD = 0.03
 _SMALLEST_SCALE = 0.01
 
-Scored = tuple[Doubles, Outcomes]  # Logits, and what happened
+ScoredRows = tuple[Doubles, Outcomes]  # Logits, and what happened
 
 
 def _newton(logits: Doubles, outcomes: Outcomes, prior: Doubles, precision: Doubles) -> Doubles:
@@ -42,7 +42,9 @@ def _shift(logits: Doubles, outcomes: Outcomes, scale: float) -> float:
     return float(_newton(logits, outcomes, np.array([scale, 0.0]), np.array([1e12, 1e-3]))[1])
 
 
-def calibrate(held: Scored, valid: Scored, train: Scored, negative_rate: float) -> Calibration:
+def calibrate(
+    held: ScoredRows, valid: ScoredRows, train: ScoredRows, negative_rate: float
+) -> Calibration:
     """`held` is the validation rows scored by a model that has not learned from them, and sets the
     scale. `valid` and `train` are scored by the final model, and set the shift."""
     centre, chance = _centre(*held)

@@ -1,9 +1,9 @@
 """Several models on one log within a time budget: accuracy against scoring cost and size."""
 
 import time
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from timeit import repeat
-from typing import Any, get_args
+from typing import get_args
 
 import numpy as np
 
@@ -14,11 +14,27 @@ from model_store.scoring.scorer import sigmoid
 from training.common import metrics
 from training.export.graph import export_graph
 from training.fit.loop import Fitter
-from training.fit.strategies.adaptation import architecture_for, fit_once
+from training.fit.strategies.adaptation import fit_once
+from training.models.architecture import architecture_for
 
 _DEFAULT = "edcn+frnet"
 # A model this close to the best log loss is picked instead if it costs at most half as much.
 _NEGLIGIBLE_LOSS = 0.001
+
+
+@dataclass
+class Trial:
+    model: str
+    auc: float | None
+    auc_interval: tuple[float, float] | None
+    logloss: float
+    logloss_interval: tuple[float, float]
+    microseconds_per_record: float
+    megabytes: float
+    cut_short: bool
+    # No other model beats it in both log loss and cost.
+    best_trade_off: bool = False
+    pick: bool = False
 
 
 def with_model(recipe: Recipe, name: str) -> Recipe:
@@ -26,50 +42,44 @@ def with_model(recipe: Recipe, name: str) -> Recipe:
     return recipe.updated({"model": model, "refine": refine or "none"})
 
 
-def _trial(recipe: Recipe, fitter: Fitter) -> dict[str, Any]:
-    model = fit_once(architecture_for(recipe, len(fitter.layout.schema.fields)), fitter)
-    cut_short, valid = time.monotonic() > fitter.deadline, fitter.valid.outcomes
-    probabilities = sigmoid(model.logits(fitter.valid))
-    graph = export_graph(
-        model.cpu().network, model.largest_norm(fitter.layout.schema)
-    ).SerializeToString()
-    run, batch = (
-        load_graph(graph, threads=1),
-        model.embed_rows(fitter.valid.take(np.arange(100) % fitter.valid.size)).numpy(),
+def _trial(recipe: Recipe, fitter: Fitter) -> Trial:
+    schema, valid = fitter.layout.schema, fitter.valid
+    model = fit_once(architecture_for(recipe, len(schema.fields)), fitter)
+    cut_short = time.monotonic() > fitter.deadline
+    probabilities = sigmoid(model.logits(valid))
+    outcomes = valid.outcomes
+    losses = metrics.losses(probabilities, outcomes.labels) * outcomes.weights
+    graph = export_graph(model.cpu().network, model.largest_norm(schema)).SerializeToString()
+    run = load_graph(graph, threads=1)
+    batch = model.embed_rows(valid.take(np.arange(100) % valid.size)).numpy()
+    seconds = min(repeat(lambda: run(batch), number=1, repeat=20))
+    return Trial(
+        model=model.architecture.title,
+        auc=metrics.auc(probabilities, outcomes),
+        auc_interval=metrics.auc_interval(probabilities, outcomes),
+        logloss=metrics.log_loss(probabilities, outcomes),
+        logloss_interval=metrics.ratio_interval(losses, outcomes.weights),
+        microseconds_per_record=seconds * 1e6 / len(batch),
+        megabytes=(len(graph) + model.table.nbytes) / 2**20,
+        cut_short=cut_short,
     )
-    return {
-        "model": model.architecture.title,
-        "auc": metrics.auc(probabilities, valid),
-        "auc_interval": metrics.auc_interval(probabilities, valid),
-        "logloss": metrics.log_loss(probabilities, valid),
-        "logloss_interval": metrics.ratio_interval(
-            metrics.losses(probabilities, valid.labels) * valid.weights, valid.weights
-        ),
-        "microseconds_per_record": min(repeat(lambda: run(batch), number=1, repeat=20))
-        * 1e6
-        / len(batch),
-        "megabytes": (len(graph) + model.table.nbytes) / 2**20,
-        "cut_short": cut_short,
-    }
 
 
-def _mark(trials: list[dict[str, Any]]) -> None:
-    """A best trade-off is a model that no other beats in both log loss and cost."""
-    cheapest, best = np.inf, trials[0]
-    pick = best
+def _mark(trials: list[Trial]) -> None:
+    """`trials` has the best log loss first."""
+    cheapest = np.inf
+    best = pick = trials[0]
     for trial in trials:
-        cost = trial["microseconds_per_record"]
-        trial["best_trade_off"], cheapest = bool(cost < cheapest), min(cost, cheapest)
-        if (
-            trial["logloss"] <= best["logloss"] * (1 + _NEGLIGIBLE_LOSS)
-            and 2 * cost <= pick["microseconds_per_record"]
-        ):
+        cost = trial.microseconds_per_record
+        trial.best_trade_off = cost < cheapest
+        cheapest = min(cost, cheapest)
+        as_good = trial.logloss <= best.logloss * (1 + _NEGLIGIBLE_LOSS)
+        if as_good and 2 * cost <= pick.microseconds_per_record:
             pick = trial
-    for trial in trials:
-        trial["pick"] = trial is pick
+    pick.pick = True
 
 
-def compare_models(recipe: Recipe, fitter: Fitter, names: list[str] | None) -> list[dict[str, Any]]:
+def compare_models(recipe: Recipe, fitter: Fitter, names: list[str] | None) -> list[Trial]:
     """Best log loss first. Each model gets one fit, and a share of the time that is left."""
     if names is None:
         first = ["lr", "fm", "ipnn", "deepfm", _DEFAULT, "dcnv2"]
@@ -80,7 +90,7 @@ def compare_models(recipe: Recipe, fitter: Fitter, names: list[str] | None) -> l
     for each in recipes:
         architecture_for(each, len(fitter.layout.schema.fields))
     end = time.monotonic() + recipe.budget
-    trials: list[dict[str, Any]] = []
+    trials: list[Trial] = []
     for place, each in enumerate(recipes):
         left = end - time.monotonic()
         if left <= 0 and trials:
@@ -95,6 +105,6 @@ def compare_models(recipe: Recipe, fitter: Fitter, names: list[str] | None) -> l
             if len(recipes) == 1 or (place == len(recipes) - 1 and not trials):
                 raise
             fitter.say(f"{names[place]} is left out: {error}")
-    trials.sort(key=lambda trial: trial["logloss"])
+    trials.sort(key=lambda trial: trial.logloss)
     _mark(trials)
     return trials

@@ -4,12 +4,13 @@ import numpy as np
 
 from model_store.common.compiled import Doubles
 from model_store.common.errors import UserError
-from model_store.recipe import GateSettings
+from model_store.recipe import GateSettings, recipe_of
 from model_store.registry.jobs import Verdict
 from model_store.scoring.scorer import Scorer
 from training.common.metrics import losses, ratio_interval, summarise
+from training.common.outcomes import Outcomes, join_outcomes
 from training.data.encoding import encode_batch
-from training.data.labels import Outcomes, join_outcomes, read_outcomes
+from training.data.labels import read_outcomes
 from training.data.prepare import Prepared
 from training.readers.batch import Batch
 
@@ -51,7 +52,8 @@ def judge(new: Doubles, active: Doubles, outcomes: Outcomes, settings: GateSetti
 
 
 def run_gate(data: Prepared, new: Scorer, active: Scorer) -> Verdict:
-    recipe, chosen = new.bundle.manifest.recipe, data.log.pick(_MAX_ROWS, data.division.split.fair)
+    recipe = recipe_of(new.bundle)
+    chosen = data.log.pick(_MAX_ROWS, data.division.split.gate_rows)
 
     def score(batch: Batch, span: slice) -> tuple[Doubles, Doubles, Outcomes]:
         rows = np.flatnonzero(chosen[span])

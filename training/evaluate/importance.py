@@ -18,11 +18,12 @@ def permutation_importance(model: ClickModel, schema: Schema, rows: Rows) -> dic
     """How far log loss rises when each field's values are shuffled among the rows."""
     random = np.random.default_rng(0)
     rows = rows.take(
-        random.permutation(np.flatnonzero(rows.row_weights))[
+        random.permutation(np.flatnonzero(rows.sample_weights))[
             : _SCORED_RECORDS // len(schema.fields)
         ]
     )
-    network, vectors = for_inference(model.network), model.embed_rows(rows).cpu()
+    network = for_inference(model.network)
+    vectors = model.embed_rows(rows).cpu()
 
     def loss(shuffled: int | None) -> float:
         changed = vectors.clone()

@@ -7,16 +7,19 @@ import numpy as np
 import onnx
 import torch
 from numpy.typing import NDArray
-from safetensors.torch import load_file, save
+from safetensors.torch import save
 
-from model_store.bundle import reader as files
-from model_store.bundle.reader import Bundle, Manifest, Probes
+from model_store.bundle import file_names
+from model_store.bundle.details import Details, Int8Trial
+from model_store.bundle.manifest import Calibration, Manifest, Probes
+from model_store.bundle.reader import Bundle, checksum
 from model_store.common.compiled import Doubles
 from model_store.common.errors import UserError
 from model_store.common.files import write_model
 from model_store.features import drift
+from model_store.features.requests import encode_records
 from model_store.scoring.runtime import load_graph
-from model_store.scoring.scorer import Scorer, encode_records, to_probabilities
+from model_store.scoring.scorer import Scorer, to_probabilities
 from training.common.metrics import summarise
 from training.data.prepare import Prepared
 from training.data.rows import Rows
@@ -25,7 +28,7 @@ from training.export.graph import export_graph, with_lookup
 from training.export.probes import add_examples, draw_probes
 from training.export.quantisation import quantise
 from training.export.report import render_report
-from training.models.click_model import Architecture, ClickModel
+from training.models.click_model import ClickModel
 from training.models.layers.folding import flush_tiny
 
 _CHECKED_BATCH_SIZES = (1, 2, 7, 1000)
@@ -33,14 +36,6 @@ _LOGIT_TOLERANCE = 1e-4
 _INT8_AUC_LOSS = 0.0003
 _INT8_CALIBRATION_SHIFT = 0.01
 _INT8_ROWS = 50_000
-
-
-def load_model(bundle: Bundle) -> ClickModel:
-    table = torch.from_numpy(np.load(bundle.path / files.EMBEDDINGS))
-    model = ClickModel(Architecture(**bundle.manifest.details["architecture"]), bundle.schema, 0, 1)
-    model.network.load_state_dict(load_file(bundle.path / files.WEIGHTS))
-    model.table = table
-    return model.eval()
 
 
 def graph_logits(graph: onnx.ModelProto, model: ClickModel, rows: Rows, step: int = 512) -> Doubles:
@@ -69,7 +64,8 @@ def _try_int8(
     graph: onnx.ModelProto,
     model: ClickModel,
     data: Prepared,
-    manifest: Manifest,
+    calibration: Calibration,
+    details: Details,
     say: Callable[[str], None],
 ) -> onnx.ModelProto | None:
     small = quantise(graph, model.embed_rows(data.train.sample(8192)).numpy())
@@ -78,15 +74,13 @@ def _try_int8(
         return None
     rows = data.valid.take(slice(_INT8_ROWS))
     before, after = (
-        summarise(
-            to_probabilities(graph_logits(each, model, rows), manifest.calibration), rows.outcomes
-        )
+        summarise(to_probabilities(graph_logits(each, model, rows), calibration), rows.outcomes)
         for each in (graph, small)
     )
     loss = (before["auc"] or 0) - (after["auc"] or 0)
     shift = (after["predicted_over_observed"] or 1) / (before["predicted_over_observed"] or 1) - 1
     kept = loss <= _INT8_AUC_LOSS and abs(shift) <= _INT8_CALIBRATION_SHIFT
-    manifest.details["int8"] = {"kept": kept, "auc_loss": loss, "calibration_shift": shift}
+    details.int8 = Int8Trial(kept=kept, auc_loss=loss, calibration_shift=shift)
     verdict = "kept" if kept else "dropped, so the version serves float32"
     say(
         f"Int8 moves validation AUC by {-loss:+.5f} and predicted clicks by {shift:+.2%}: "
@@ -100,28 +94,33 @@ def write_bundle(
     model: ClickModel,
     data: Prepared,
     manifest: Manifest,
+    details: Details,
     fitted: NDArray[np.uint64],
     say: Callable[[str], None],
 ) -> Scorer:
     """Returns the bundle loaded as a server would load it."""
     folder.mkdir()
-    schema, vocabulary, model = data.schema, data.vocabulary, model.cpu()
+    schema, vocabulary = data.schema, data.vocabulary
+    model = model.cpu()
     table = flush_tiny(model.table).numpy()
     graph = export_graph(model.network, model.largest_norm(schema))
     _check_graph(graph, model, data.valid)
-    graphs = {files.GRAPH: graph, files.LOOKUP_GRAPH: with_lookup(graph, schema, table.shape)}
+    graphs = {
+        file_names.GRAPH: graph,
+        file_names.LOOKUP_GRAPH: with_lookup(graph, schema, table.shape),
+    }
 
     records = draw_probes(schema, vocabulary)
-    ids, weights, _ = encode_records(data.encoder, records)
-    rows = Rows(ids, weights, np.zeros(len(ids)), np.ones(len(ids)))
+    ids, slot_weights, _ = encode_records(data.encoder, records)
+    rows = Rows(ids, slot_weights, np.zeros(len(ids)), np.ones(len(ids)))
     probes = Probes(
         records=records,
         probabilities=to_probabilities(model.logits(rows), manifest.calibration).tolist(),
     )
-    if manifest.recipe.precision == "int8" and (
-        small := _try_int8(graph, model, data, manifest, say)
+    if manifest.recipe["precision"] == "int8" and (
+        small := _try_int8(graph, model, data, manifest.calibration, details, say)
     ):
-        graphs[files.INT8_GRAPH] = small
+        graphs[file_names.INT8_GRAPH] = small
         probes.int8_probabilities = to_probabilities(
             graph_logits(small, model, rows), manifest.calibration
         ).tolist()
@@ -130,24 +129,27 @@ def write_bundle(
         schema, vocabulary["field"].to_numpy(), vocabulary["count"].to_numpy()
     )
     arrays = {
-        files.EMBEDDINGS: table,
-        files.INDEX: data.encoder.index,
-        files.FITTED: fitted,
-        files.DRIFT_BUCKETS: buckets,
-        files.DRIFT_COUNTS: drift.count_buckets(
-            data.train.sample().ids, drift.telling_slots(schema), buckets
+        file_names.EMBEDDINGS: table,
+        file_names.INDEX: data.encoder.index,
+        file_names.FITTED: fitted,
+        file_names.DRIFT_BUCKETS: buckets,
+        file_names.DRIFT_COUNTS: drift.count_buckets(
+            data.train.sample().ids, schema.main_slots, buckets
         ),
     }
     for name, array in arrays.items():
         np.save(folder / name, array)
     for name, each in graphs.items():
         (folder / name).write_bytes(each.SerializeToString())
-    (folder / files.WEIGHTS).write_bytes(save(model.network.state_dict()))
-    write_vocabulary(vocabulary, folder / files.VOCABULARY)
+    (folder / file_names.WEIGHTS).write_bytes(save(model.network.state_dict()))
+    write_vocabulary(vocabulary, folder / file_names.VOCABULARY)
     add_examples(schema, vocabulary)
-    write_model(folder / files.SCHEMA, schema, durable=False)
-    write_model(folder / files.PROBES, probes, durable=False)
-    (folder / files.REPORT).write_text(render_report(manifest, schema), encoding="utf-8")
-    manifest.checksums = {path.name: files.checksum(path) for path in sorted(folder.iterdir())}
-    write_model(folder / files.MANIFEST, manifest, durable=False)
+    write_model(folder / file_names.SCHEMA, schema, durable=False)
+    write_model(folder / file_names.PROBES, probes, durable=False)
+    (folder / file_names.REPORT).write_text(
+        render_report(manifest, details, schema), encoding="utf-8"
+    )
+    manifest.details = details.model_dump(mode="json")
+    manifest.checksums = {path.name: checksum(path) for path in sorted(folder.iterdir())}
+    write_model(folder / file_names.MANIFEST, manifest, durable=False)
     return Scorer(Bundle(folder), threads=torch.get_num_threads())

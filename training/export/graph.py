@@ -9,7 +9,7 @@ import onnx
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
-from model_store.bundle.reader import Calibration
+from model_store.bundle.manifest import Calibration
 from model_store.common.compiled import FloatMatrix
 from model_store.features.schema import Schema
 from model_store.scoring.runtime import IDS, INPUT, OUTPUT, TABLE, WEIGHTS
@@ -50,7 +50,8 @@ def with_lookup(
 ) -> onnx.ModelProto:
     """The same graph with the table, ids and weights as its inputs."""
     model = onnx.load_from_string(network.SerializeToString())
-    graph, first_slots = model.graph, schema.first_slots
+    graph = model.graph
+    first_slots = schema.first_slots
     pooling = np.repeat(np.eye(len(schema.fields), dtype=np.float32), np.diff(first_slots), axis=1)
     add_constants(model, slot_pooling=pooling, last_axis=np.array([2]))
     nodes = [

@@ -46,7 +46,8 @@ def quantise(network: onnx.ModelProto, embeddings: NDArray[np.float32]) -> onnx.
     nodes = [[node] for node in model.graph.node]
     steps = {}
     for place, node, matrix in products:
-        source, prefix = node.input[0], f"int8_{place}"
+        source = node.input[0]
+        prefix = f"int8_{place}"
         nodes[place] = []
         if source not in steps:
             reach = np.abs(seen[source]).max(axis=0)
@@ -79,7 +80,8 @@ def quantise(network: onnx.ModelProto, embeddings: NDArray[np.float32]) -> onnx.
         nodes[place].append(
             helper.make_node("MatMulIntegerToFloat", inputs, node.output, domain="com.microsoft")
         )
-    graph, flat = model.graph, [node for group in nodes for node in group]
+    graph = model.graph
+    flat = [node for group in nodes for node in group]
     used = {name for node in flat for name in node.input}
     constants = [tensor for tensor in graph.initializer if tensor.name in used]
     graph.CopyFrom(helper.make_graph(flat, graph.name, graph.input, graph.output, constants))

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 from jinja2 import Environment, StrictUndefined
 
-from model_store.bundle.reader import Manifest
+from model_store.bundle.details import Details
+from model_store.bundle.manifest import Manifest
 from model_store.features.schema import Schema
 
 _WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 460, 260, 52, 38, 12
@@ -43,13 +44,12 @@ def _plot(series: dict[str, Points], across: str, up: str) -> dict[str, Any]:
     return {"x": x, "y": y, "lines": lines, "across": across, "up": up, "size": (_WIDTH, _HEIGHT)}
 
 
-def render_report(manifest: Manifest, schema: Schema) -> str:
-    details = manifest.details
-    curves = {fit["title"]: fit["curve"] for fit in details["fits"] if fit["curve"]}
+def render_report(manifest: Manifest, details: Details, schema: Schema) -> str:
+    curves = {fit.title: fit.curve for fit in details.fits if fit.curve}
     plots = {
         f"Validation {title}": _plot(
             {
-                name: [(point["epoch"], point[key]) for point in curve]
+                name: [(point.epoch, getattr(point, key)) for point in curve]
                 for name, curve in curves.items()
             },
             "epoch",
@@ -57,8 +57,8 @@ def render_report(manifest: Manifest, schema: Schema) -> str:
         )
         for key, title in (("logloss", "log loss"), ("auc", "AUC"))
     }
-    top = max(max(point) for point in details["reliability"])
-    lines = {"model": details["reliability"], "ideal": [(0.0, 0.0), (top, top)]}
+    top = max(max(point) for point in details.reliability)
+    lines = {"model": details.reliability, "ideal": [(0.0, 0.0), (top, top)]}
     plots["Reliability on held-out rows"] = _plot(lines, "predicted", "observed")
     environment = Environment(
         autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -70,6 +70,6 @@ def render_report(manifest: Manifest, schema: Schema) -> str:
         manifest=manifest,
         plots=plots,
         types={field.name: field.type for field in schema.fields},
-        importance=sorted(details["importance"].items(), key=lambda item: -item[1]),
-        interactions=details["architecture"]["network"].get("interactions"),
+        importance=sorted(details.importance.items(), key=lambda item: -item[1]),
+        interactions=details.architecture.interactions,
     )

@@ -10,23 +10,20 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from model_store.common.files import replacing
-from model_store.features.schema import fold_name
+from model_store.common.names import fold_name
+from model_store.features.cells.context import merge_context
+from model_store.features.cells.values import LEFT_OUT
 from model_store.feedback.joined import JOINED
-from model_store.feedback.log import (
-    FEEDBACK_FOLDER_SECONDS,
-    JOINED_LABEL,
-    JOINED_TIME,
-    SERVED_ROLES,
-    LoopFiles,
-    LoopSettings,
-    request_time,
-    span_of,
-)
+from model_store.feedback.log import JOINED_LABEL, JOINED_TIME, SERVED_ROLES
+from model_store.feedback.request_ids import request_time
+from model_store.feedback.settings import LoopSettings
+from model_store.registry.paths import FEEDBACK_FOLDER_SECONDS, Span, StorePaths
 
 # For feedback that was accepted at the last moment and is still being written.
 _GRACE_SECONDS = 2.0
@@ -34,25 +31,25 @@ _EVENT = msgspec.json.Decoder(tuple[str, list[int], list[int]])
 _ROWS_PER_GROUP = 50_000
 
 
-def _labels(files: LoopFiles, requests: Path) -> dict[str, dict[int, bool]]:
+def _events(paths: StorePaths, span: Span) -> Iterator[tuple[str, list[int], list[int]]]:
+    """The request id, shown and clicked positions of each event on a span's requests."""
+    for path in paths.feedback_files(span):
+        with path.open("rb") as lines:
+            for line in lines:
+                try:
+                    request_id, shown, clicked = _EVENT.decode(line)
+                except msgspec.DecodeError:  # Cut short by a crash, so never acknowledged.
+                    continue
+                if span.writer in request_id and span.first <= request_time(request_id) < span.last:
+                    yield request_id, shown, clicked
+
+
+def _labels(paths: StorePaths, span: Span) -> dict[str, dict[int, bool]]:
     """Whether each shown position was clicked. A click wins, whatever the order of arrival."""
-    first, last = span_of(requests)
-    writer = requests.stem.split("-")[2]
     labels: defaultdict[str, dict[int, bool]] = defaultdict(dict)
-    moments = [*range(int(first), int(last), FEEDBACK_FOLDER_SECONDS), last]
-    for folder in {files.feedback_folder(moment) for moment in moments}:
-        for path in folder.glob("*.jsonl"):
-            with path.open("rb") as lines:
-                for line in lines:
-                    with suppress(
-                        msgspec.DecodeError
-                    ):  # Cut short by a crash, so never acknowledged.
-                        request_id, shown, clicked = _EVENT.decode(line)
-                        if writer in request_id and first <= request_time(request_id) < last:
-                            known = labels[request_id]
-                            labels[request_id] = (
-                                dict.fromkeys(shown, False) | known | dict.fromkeys(clicked, True)
-                            )
+    for request_id, shown, clicked in _events(paths, span):
+        known = labels[request_id]
+        labels[request_id] = dict.fromkeys(shown, False) | known | dict.fromkeys(clicked, True)
     return labels
 
 
@@ -61,7 +58,8 @@ def _logged(requests: Path, wanted: list[str]) -> Iterator[pa.Table]:
     ids = pa.array(wanted, pa.string())
     with pa.memory_map(str(requests)) as file, suppress(pa.ArrowInvalid, OSError):
         while wanted and file.tell() < file.size():
-            tables, start = [], file.tell()
+            tables = []
+            start = file.tell()
             with suppress(pa.ArrowInvalid, OSError):
                 while file.tell() < min(file.size(), start + (16 << 20)):
                     tables.append(pa.ipc.open_stream(file).read_all())
@@ -71,15 +69,32 @@ def _logged(requests: Path, wanted: list[str]) -> Iterator[pa.Table]:
             yield table.filter(pc.is_in(table["request_id"], ids))
 
 
-def _merged(context: dict[str, Any], record: dict[str, Any]) -> str:
-    by_name = {fold_name(key): (key, value) for key, value in [*context.items(), *record.items()]}
-    for reserved in (JOINED_LABEL, JOINED_TIME):
-        by_name.pop(reserved, None)
-    return msgspec.json.encode(dict(by_name.values())).decode()
+def _with_context(context: dict[str, Any], records: list[dict[str, Any]]) -> Iterator[str]:
+    """Each record as JSON, merged with the context as it was for scoring."""
+    members: list[tuple[str, Any]] = []
+    columns: dict[str, int] = {}
+    rows_and_columns = []
+    for row, record in enumerate([context, *records]):
+        for key, value in record.items():
+            if (name := fold_name(key)) not in (JOINED_LABEL, JOINED_TIME):
+                rows_and_columns.append((row, columns.setdefault(name, len(columns))))
+                members.append((key, value))
+    # Where a cell would point into a text, these point into `members`.
+    places = np.full((1 + len(records), len(columns)), -LEFT_OUT)
+    for place, cell in enumerate(rows_and_columns):
+        places[cell] = place
+    for merged in merge_context(places, places, np.array([len(records)]))[0].tolist():
+        yield msgspec.json.encode(dict(members[at] for at in merged if at >= 0)).decode()
+
+
+def _score(logged: dict[str, Any] | None, position: int) -> tuple[Any, ...]:
+    if logged is None:
+        return None, None, None
+    return logged["version"], logged["role"], logged["probabilities"][position]
 
 
 def _joined_rows(requests: Path, labels: dict[str, dict[int, bool]]) -> Iterator[tuple[Any, ...]]:
-    seconds = {
+    second_opinions = {
         row["request_id"]: row
         for table in _logged(requests, list(labels))
         for row in table.filter(pc.is_null(table["body"])).to_pylist()
@@ -89,40 +104,27 @@ def _joined_rows(requests: Path, labels: dict[str, dict[int, bool]]) -> Iterator
             if row["role"] not in SERVED_ROLES:
                 continue
             request = msgspec.json.decode(row["body"].removeprefix(codecs.BOM_UTF8))
-            second = seconds.get(row["request_id"])
-            for position, clicked in sorted(labels[row["request_id"]].items()):
-                if position < len(row["probabilities"]):
-                    record = _merged(request.get("context") or {}, request["records"][position])
-                    scores = [
-                        (each["version"], each["role"], each["probabilities"][position])
-                        if each
-                        else (None,) * 3
-                        for each in (row, second)
-                    ]
-                    yield (
-                        row["request_id"],
-                        position,
-                        row["time"],
-                        record,
-                        clicked,
-                        *scores[0],
-                        *scores[1],
-                    )
+            request_id = row["request_id"]
+            clicked = labels[request_id]
+            shown = [at for at in sorted(clicked) if at < len(row["probabilities"])]
+            records = _with_context(
+                request.get("context") or {}, [request["records"][at] for at in shown]
+            )
+            for at, record in zip(shown, records, strict=True):
+                scores = *_score(row, at), *_score(second_opinions.get(request_id), at)
+                yield request_id, at, row["time"], record, clicked[at], *scores
 
 
-def _joined_path(files: LoopFiles, requests: Path) -> Path:
-    return files.joined / f"{requests.stem}.parquet"
-
-
-def join_closed(files: LoopFiles, settings: LoopSettings, now: float) -> int:
+def join_closed(paths: StorePaths, settings: LoopSettings, now: float) -> int:
     """Returns how many files were joined."""
     count = 0
-    for requests in sorted(files.requests.glob("*.arrows")):
-        closes = span_of(requests)[1] + settings.attribution_seconds + _GRACE_SECONDS
-        if closes < now and not _joined_path(files, requests).exists():
-            rows = _joined_rows(requests, _labels(files, requests))
+    for requests in paths.requests_files():
+        span = Span.of(requests)
+        closes = span.last + settings.attribution_seconds + _GRACE_SECONDS
+        if closes < now and not paths.joined_file(span).exists():
+            rows = _joined_rows(requests, _labels(paths, span))
             with (
-                replacing(_joined_path(files, requests)) as file,
+                replacing(paths.joined_file(span)) as file,
                 pq.ParquetWriter(file, JOINED, compression="zstd") as writer,
             ):
                 while group := list(islice(rows, _ROWS_PER_GROUP)):
@@ -131,22 +133,19 @@ def join_closed(files: LoopFiles, settings: LoopSettings, now: float) -> int:
     return count
 
 
-def prune_log(files: LoopFiles, settings: LoopSettings, now: float) -> None:
+def prune_log(paths: StorePaths, settings: LoopSettings, now: float) -> None:
     """Over the size limit, requests already joined go first, then the oldest of the rest."""
-    requests, joined = (
-        sorted(files.requests.glob("*.arrows")),
-        sorted(files.joined.glob("*.parquet")),
-    )
+    requests, joined = paths.requests_files(), paths.joined_files()
     done = {path.stem for path in joined}
     waiting = [path for path in requests if path.stem not in done]
-    needed = min([now - settings.attribution_seconds, *(span_of(path)[0] for path in waiting)])
-    for folder in files.feedback.glob("[0-9]*"):
-        if (int(folder.name) + 2) * FEEDBACK_FOLDER_SECONDS < needed:
+    needed = min([now - settings.attribution_seconds, *(Span.of(path).first for path in waiting)])
+    for folder, first in paths.feedback_folders().items():
+        if first + 2 * FEEDBACK_FOLDER_SECONDS < needed:
             shutil.rmtree(folder)
     order = [path for path in requests if path.stem in done] + joined + waiting
-    sizes = {path: path.stat().st_size for path in [*order, *files.feedback.glob("*/*")]}
+    sizes = {path: path.stat().st_size for path in [*order, *paths.feedback.glob("*/*")]}
     excess = sum(sizes.values()) - settings.log_max_mb * 2**20
     for path in order:
-        if excess > 0 or span_of(path)[1] < now - settings.log_max_days * 86400:
+        if excess > 0 or Span.of(path).last < now - settings.log_max_days * 86400:
             path.unlink()
             excess -= sizes[path]

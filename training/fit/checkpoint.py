@@ -17,7 +17,8 @@ _TIME_SHARE = 0.05
 class Checkpoint:
     def __init__(self, path: Path | None, parts: dict[str, Any]) -> None:
         """Each of `parts` has `state_dict` and `load_state_dict`."""
-        self._path, self._parts = path, parts
+        self._path = path
+        self._parts = parts
         self._due = time.monotonic() + _INTERVAL_SECONDS
 
     def restore(self) -> dict[str, Any] | None:
@@ -27,7 +28,7 @@ class Checkpoint:
             if self._path and self._path.exists()
             else None
         )
-        if len(set(distributed.everyone(saved and saved["history"]["step"]))) > 1 or not saved:
+        if len(set(distributed.all_gather(saved and saved["history"]["step"]))) > 1 or not saved:
             return None
         for name, part in self._parts.items():
             part.load_state_dict(saved[name])
@@ -37,7 +38,7 @@ class Checkpoint:
 
     def save_if_due(self, history: dict[str, Any]) -> None:
         started = time.monotonic()
-        if self._path and distributed.everyone(started > self._due)[0]:
+        if self._path and distributed.all_gather(started > self._due)[0]:
             state = {name: part.state_dict() for name, part in self._parts.items()}
             with replacing(self._path) as file:
                 torch.save(state | {"history": history, "random": torch.get_rng_state()}, file)

@@ -8,7 +8,8 @@ class GRDA:
     """v -= rate * gradient; threshold = c * sqrt(rate) * (t * rate)^mu; w = shrink(v, threshold)"""
 
     def __init__(self, weights: list[Tensor], rate: float, c: float, mu: float) -> None:
-        self.weights, self.rate, self.c, self.mu = weights, rate, c, mu
+        self.weights = weights
+        self.rate, self.c, self.mu = rate, c, mu
         self.accumulated = [weight.detach().clone() for weight in weights]
         self.steps = 0
 

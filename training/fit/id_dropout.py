@@ -31,7 +31,7 @@ class RowLayout:
         return cls(schema, torch.as_tensor(fields), torch.as_tensor(counts).float())
 
 
-class Forgetting(nn.Module):
+class IdDropout(nn.Module):
     """A value seen n times passes for unseen with probability strength / (strength + n).
 
     Unseen values are most like rare ones, and the model cannot lean on a rare value's own row.
@@ -45,14 +45,15 @@ class Forgetting(nn.Module):
 
     def __init__(self, layout: RowLayout, sample: Rows, strength: float) -> None:
         super().__init__()
-        schema, rate = layout.schema, _RECORD_RATE / len(layout.schema.fields)
+        schema = layout.schema
+        rate = _RECORD_RATE / len(schema.fields)
         first_slots, first_rows = np.array(schema.first_slots), np.array(schema.first_rows[:-1])
         slot_fields = np.repeat(np.arange(len(first_rows)), np.diff(first_slots))
         # Where real gaps train the missing row, false ones would blur what a gap means.
         gaps = (sample.ids[:, first_slots[:-1]] == first_rows).sum(axis=0)
         chances = strength / (strength + layout.counts) + rate
         constants = {
-            "chances": chances * layout.counts.isfinite(),
+            "chances": torch.where(layout.counts.isfinite(), chances, 0),
             "missing_rows": first_rows[slot_fields].astype(np.int32),
             "missing_chances": np.where(gaps < _ENOUGH_MISSING, rate, 0).astype(np.float32),
             "missing_weights": np.isin(np.arange(len(slot_fields)), first_slots).astype(np.float32),
@@ -61,15 +62,11 @@ class Forgetting(nn.Module):
         for name, value in constants.items():
             self.register_buffer(name, torch.as_tensor(value))
 
-    def forward(self, ids: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        draws = torch.rand_like(weights)
-        chances = self.chances.index_select(0, ids.flatten()).view_as(draws)
-        gaps = (
-            torch.rand(len(ids), len(self.missing_chances), device=ids.device)
-            < self.missing_chances
-        )
-        gaps = gaps.index_select(1, self.slot_fields)
-        ids = torch.where(draws < chances, self.missing_rows + 1, ids)
-        return torch.where(gaps, self.missing_rows, ids), torch.where(
-            gaps, self.missing_weights, weights
-        )
+    def forward(self, ids: Tensor, slot_weights: Tensor) -> tuple[Tensor, Tensor]:
+        chances = self.chances.index_select(0, ids.flatten()).view_as(slot_weights)
+        as_unseen = torch.rand_like(slot_weights) < chances
+        by_field = torch.rand(len(ids), len(self.missing_chances), device=ids.device)
+        as_missing = (by_field < self.missing_chances).index_select(1, self.slot_fields)
+        ids = torch.where(as_unseen, self.missing_rows + 1, ids)
+        ids = torch.where(as_missing, self.missing_rows, ids)
+        return ids, torch.where(as_missing, self.missing_weights, slot_weights)

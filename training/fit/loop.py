@@ -4,15 +4,17 @@ import copy
 import math
 import time
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from pydantic import ConfigDict
 from torch import Tensor
 
+from model_store.bundle.details import Architecture, CurvePoint, FitRecord
 from model_store.common.errors import UserError
 from model_store.recipe import FitSettings
 from model_store.scoring.scorer import sigmoid
@@ -21,28 +23,25 @@ from training.common.metrics import auc, log_loss
 from training.common.progress import Progress
 from training.data.rows import Rows, Shards
 from training.fit import distributed
+from training.fit.average import WeightAverage
 from training.fit.checkpoint import Checkpoint
 from training.fit.grda import GRDA
-from training.fit.id_dropout import Forgetting, RowLayout
-from training.fit.stepper import Average, Stepper
-from training.models.click_model import Architecture, ClickModel
+from training.fit.id_dropout import IdDropout, RowLayout
+from training.fit.stepper import Stepper
+from training.models.click_model import ClickModel
 
 _FEWEST_STEPS = 20
 _ROWS_PER_VALIDATION = 250_000
 _NORM_ROWS = 4096
 
 
-@dataclass
-class History:
-    """How a fit went."""
+class History(FitRecord):
+    """How a fit is going."""
 
-    title: str
-    settings: dict[str, Any]
-    curve: list[dict[str, float]] = field(default_factory=list)
-    best_epoch: float = 0.0
+    model_config = ConfigDict(allow_inf_nan=True)
+
     best_score: float = math.inf
     stale: int = 0
-    step: int = 0
     done: bool = False
 
     def record(self, score: float, epoch: float, settings: FitSettings) -> bool:
@@ -95,7 +94,8 @@ class Fitter:
 
     def build(self, architecture: Architecture) -> ClickModel:
         self._new_seed()
-        layout, sample = self.layout, self.train.sample().outcomes
+        layout = self.layout
+        sample = self.train.sample().outcomes
         model = ClickModel(
             architecture, layout.schema, len(layout.counts), self.settings.embedding_std
         )
@@ -105,16 +105,19 @@ class Fitter:
 
     def _batches(self, seed: int, skip: int = 0) -> Iterator[list[Tensor]]:
         """Batches of one size without end; each process takes its share of each."""
-        size, random = self.batch_size, np.random.default_rng(seed)
-        share = max(size // distributed.processes(), 2)
+        size = self.batch_size
+        random = np.random.default_rng(seed)
+        share = max(size // distributed.world_size(), 2)
         first = min(distributed.rank() * share, size - share)
-        mean_weight = float(self.train.sample().row_weights.mean()) or 1.0
+        mean_weight = float(self.train.sample().sample_weights.mean()) or 1.0
         while True:
             for pool in self.train.pools(random):
                 # A pool's last batch is filled up with its first rows.
                 order = np.resize(random.permutation(pool.size), (-(-pool.size // size), size))
-                order, skip = order[skip:, first : first + share], max(skip - len(order), 0)
-                arrays = pool._replace(row_weights=pool.row_weights / mean_weight)
+                skipped = min(skip, len(order))
+                skip -= skipped
+                order = order[skipped:, first : first + share]
+                arrays = pool._replace(sample_weights=pool.sample_weights / mean_weight)
                 tensors = [torch.as_tensor(array, device=self.device) for array in arrays]
                 for chosen in torch.as_tensor(order, device=self.device):
                     yield [tensor.index_select(0, chosen) for tensor in tensors]
@@ -122,23 +125,24 @@ class Fitter:
 
     def with_values_hidden(self, rows: Rows) -> Rows:
         self._new_seed()
-        hide = Forgetting(self.layout, self.train.sample(), strength=1.0)
-        ids, weights = hide(torch.as_tensor(rows.ids), torch.as_tensor(rows.weights))
-        return rows._replace(ids=ids.numpy(), weights=weights.numpy())
+        hide = IdDropout(self.layout, self.train.sample(), strength=1.0)
+        ids, slot_weights = hide(torch.as_tensor(rows.ids), torch.as_tensor(rows.slot_weights))
+        return rows._replace(ids=ids.numpy(), slot_weights=slot_weights.numpy())
 
     def _stepper(self, model: ClickModel, seed: int, grda: GRDA | None = None) -> Stepper:
         keep_freed_memory()
-        settings, forgetting = self.settings, None
-        distributed.copy_first(model.state_dict().values())
+        settings = self.settings
+        distributed.broadcast(model.state_dict().values())
         torch.manual_seed(seed + distributed.rank())
+        id_dropout = None
         if settings.forgetting:
-            forgetting = Forgetting(self.layout, self.train.sample(), settings.forgetting)
-            forgetting.to(self.device)
-        return Stepper(model, settings, forgetting, grda, warm=self.parent is not None)
+            id_dropout = IdDropout(self.layout, self.train.sample(), settings.forgetting)
+            id_dropout.to(self.device)
+        return Stepper(model, settings, id_dropout, grda, warm=self.parent is not None)
 
     def _is_out_of_time(self) -> bool:
         return (
-            self.deadline < math.inf and distributed.everyone(time.monotonic() > self.deadline)[0]
+            self.deadline < math.inf and distributed.all_gather(time.monotonic() > self.deadline)[0]
         )
 
     def run(self, model: ClickModel, steps: int, title: str, grda: GRDA | None = None) -> None:
@@ -159,12 +163,13 @@ class Fitter:
             if not history.curve:
                 raise UserError("Training diverged. Lower [fit] learning_rate.")
             return math.inf
-        epoch, loss = history.step / self.steps_per_epoch, log_loss(sigmoid(logits), outcomes)
+        epoch = history.step / self.steps_per_epoch
+        loss = log_loss(sigmoid(logits), outcomes)
         ranking = auc(logits, outcomes) or 0.5
         seconds = time.monotonic() - started
-        history.curve.append({"epoch": epoch, "seconds": seconds, "logloss": loss, "auc": ranking})
+        history.curve.append(CurvePoint(epoch=epoch, seconds=seconds, logloss=loss, auc=ranking))
         self.progress.show(f"epoch {epoch:.2f}, validation log loss {loss:.4f}, AUC {ranking:.4f}")
-        return distributed.everyone(-ranking if self.settings.monitor == "auc" else loss)[0]
+        return distributed.all_gather(-ranking if self.settings.monitor == "auc" else loss)[0]
 
     @property
     def _steps_per_validation(self) -> int:
@@ -176,10 +181,12 @@ class Fitter:
 
     def fit(self, model: ClickModel, title: str, epochs: float | None = None) -> History:
         """Leave the best weights in `model`. With `epochs`, run exactly so long, unvalidated."""
-        settings, per_epoch, seed = self.settings, self.steps_per_epoch, self._new_seed()
+        settings = self.settings
+        per_epoch = self.steps_per_epoch
+        seed = self._new_seed()
         started = time.monotonic()
         stepper = self._stepper(model, seed)
-        average = Average(model, settings.averaging * per_epoch, stepper.table.lazy)
+        average = WeightAverage(model, settings.averaging * per_epoch, stepper.table.lazy)
         best = copy.deepcopy(model)
         checkpoint = Checkpoint(
             self.checkpoints and self.checkpoints / f"checkpoint-{seed}",
@@ -190,7 +197,8 @@ class Fitter:
         )
         if history.step:
             self.say(f"{title}: resuming at epoch {history.step / per_epoch:.2f}.")
-        batches, norm_rows = self._batches(seed, history.step), self.train.sample(_NORM_ROWS)
+        batches = self._batches(seed, history.step)
+        norm_rows = self.train.sample(_NORM_ROWS)
         norm_rows = norm_rows.take(np.arange(max(norm_rows.size, 2)) % norm_rows.size)
         last_step = max(round((epochs or settings.epochs) * per_epoch), 1)
         with self.progress.stage(title, last_step, history.step):
@@ -215,7 +223,7 @@ class Fitter:
                     else:
                         stepper.rate.mul_(settings.rate_cut)
                 if not history.done:
-                    checkpoint.save_if_due(asdict(history))
+                    checkpoint.save_if_due(history.model_dump())
         model.load_state_dict(best.state_dict())
         self.histories.append(history)
         return history

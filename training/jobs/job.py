@@ -6,12 +6,10 @@ from pathlib import Path
 
 from model_store.bundle.reader import Bundle
 from model_store.common.errors import BadBundle, NotReady, UserError
-from model_store.common.files import locked
 from model_store.common.input_files import files_within
-from model_store.features.schema import fold_name
+from model_store.common.names import fold_name
 from model_store.feedback.joined import training_lines
-from model_store.feedback.log import LoopFiles
-from model_store.recipe import Recipe
+from model_store.recipe import Recipe, recipe_of
 from model_store.registry.jobs import JobProgress, Jobs, RetrainRequest, Verdict, dataset_path
 from model_store.registry.rollout import Rollout
 from model_store.registry.store import Store
@@ -27,7 +25,10 @@ from training.pipeline import Trained, build_bundle
 class _JobProgress(Progress):
     def __init__(self, jobs: Jobs, job_id: str) -> None:
         super().__init__()
-        self._jobs, self._job_id, self._status, self._written = jobs, job_id, "", 0.0
+        self._jobs = jobs
+        self._job_id = job_id
+        self._status = ""
+        self._written = 0.0
 
     def show(self, status: str) -> None:
         super().show(status)
@@ -44,7 +45,8 @@ class _JobProgress(Progress):
 
 
 def _recipe(request: RetrainRequest, base: Bundle | None) -> Recipe:
-    recipe, settings = base.manifest.recipe.inheritable() if base else Recipe(), request.settings
+    recipe = recipe_of(base).inheritable() if base else Recipe()
+    settings = request.settings
     if base and settings.get("model", recipe.model) != recipe.model:
         # One model's settings mean nothing to another.
         recipe = recipe.model_copy(
@@ -54,7 +56,7 @@ def _recipe(request: RetrainRequest, base: Bundle | None) -> Recipe:
         if request.weight or request.negative_rate != 1:
             raise UserError("Joined feedback is neither weighted nor down-sampled.")
     elif base:
-        before = base.manifest.recipe
+        before = recipe_of(base)
         for name, unset in (("negative_rate", "1"), ("weight", "null")):
             if getattr(before, name) != getattr(recipe, name) and name not in settings:
                 raise UserError(
@@ -72,9 +74,9 @@ def _paths(
     if request.files:
         return files_within(data_dir, request.files)
     keys = None
-    if inputs.rival and inputs.keep_schema:
+    if inputs.baseline and inputs.keep_schema:
         named = [
-            *(field.name for field in inputs.rival.schema.fields),
+            *(field.name for field in inputs.baseline.schema.fields),
             *inputs.recipe.columns,
             inputs.recipe.group or "",
         ]
@@ -82,7 +84,7 @@ def _paths(
     since = time.time() - request.last_seconds if request.last_seconds else 0
     path = workspace / "feedback.jsonl"
     with path.open("wb") as file:
-        file.writelines(training_lines(LoopFiles(store), since, keys))
+        file.writelines(training_lines(store.paths, since, keys))
     if not path.stat().st_size:
         raise UserError(
             "There is no joined feedback yet: no attribution window has closed on a shown record."
@@ -90,58 +92,61 @@ def _paths(
     return [path]
 
 
-def _verdict(trained: Trained, rival: Bundle | None) -> Verdict:
-    if rival is None:
+def _verdict(trained: Trained, baseline: Bundle | None) -> Verdict:
+    if baseline is None:
         return Verdict(passed=True, reason="there is no real version to compare it with")
     try:
-        verdict = run_gate(trained.data, trained.scorer, Scorer(rival))
+        verdict = run_gate(trained.data, trained.scorer, Scorer(baseline))
     except BadBundle as error:
         verdict = Verdict(passed=False, reason=str(error).rstrip("."))
-    return verdict.model_copy(update={"compared_with": rival.version})
+    return verdict.model_copy(update={"compared_with": baseline.version})
 
 
 def _retrain(jobs: Jobs, job_id: str, data_dir: Path | None, device: str) -> None:
-    store, request = jobs.store, RetrainRequest(**jobs.get(job_id).request)
-    progress, rival = _JobProgress(jobs, job_id), None
+    store = jobs.store
+    request = RetrainRequest.stored(jobs.get(job_id).request)
+    progress = _JobProgress(jobs, job_id)
+    baseline = None
     with ExitStack() as stack:
         with store.lock("rollout"), suppress(NotReady):
             active = store.bundle()
-            stack.enter_context(
-                locked(store.lock_path(active.version), shared=True)
-            )  # Against retention
-            rival = None if active.manifest.synthetic else active
+            stack.enter_context(store.lock(active.version, shared=True))
+            baseline = None if active.manifest.synthetic else active
         workspace = stack.enter_context(store.workspace(f"job-{job_id}"))
-        base = rival if request.inherit else None
+        base = baseline if request.inherit else None
         recipe = _recipe(request, base)
         inputs = Inputs(
             [],
             recipe,
-            rival=rival,
+            baseline=baseline,
             keep_schema=bool(base),
             warm_start=bool(base) and request.warm_start,
         )
         inputs.train = _paths(request, inputs, store, data_dir, workspace)
         trained = build_bundle(inputs, store, workspace, progress, set_up_torch(device), job=job_id)
-        verdict = _verdict(trained, rival)
+        verdict = _verdict(trained, baseline)
         with jobs.editing(job_id) as job:
             if job.state != "running":
                 return
             job.version = version = store.publish(trained.scorer.bundle.path)
             job.gate = verdict
-        stack.enter_context(locked(store.lock_path(version), shared=True))
-        activated, reason = False, verdict.reason
+        stack.enter_context(store.lock(version, shared=True))
+        activated = False
+        reason = verdict.reason
         rollout = Rollout(store, f"job {job_id}")
         try:
             if verdict.passed and not request.activate and store.state().serving.active != version:
                 reason += ", but the request said not to activate it"
-            elif verdict.passed and rival:
-                activated = bool(rollout.activate(version, replacing=rival.version))
+            elif verdict.passed and baseline:
+                activated = bool(rollout.activate(version, replacing=baseline.version))
             elif verdict.passed and not (activated := rollout.replace_starter(version)):
                 reason = "another version became active meanwhile"
         except UserError as error:
-            activated, reason = store.state().serving.active == version, str(error).rstrip(".")
+            activated = store.state().serving.active == version
+            reason = str(error).rstrip(".")
     with jobs.editing(job_id) as job:
-        job.state, job.activated = "succeeded", activated
+        job.state = "succeeded"
+        job.activated = activated
         job.reason = f"{version} is {'live' if activated else 'published and held'}: {reason}."
         progress.say(job.reason)
 

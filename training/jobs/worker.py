@@ -14,6 +14,7 @@ from model_store.common.errors import UserError
 from model_store.common.files import locked
 from model_store.common.processes import start_child
 from model_store.registry.jobs import WORKERS_LOCK, Jobs
+from model_store.registry.paths import created
 from model_store.registry.retention import Retention, prune
 from model_store.registry.store import Store
 from training.common.allocators import return_freed_memory
@@ -28,7 +29,7 @@ def _job_process(store: Store, job_id: str, data_dir: Path | None, device: str) 
     os.nice(19)
     # At this priority a thread is often held up, and the others would spin while they wait for it.
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
-    with Jobs(store).log_path(job_id).open("a") as log:
+    with store.paths.job_log(job_id).open("a") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
     from training.jobs.job import run_job
@@ -40,16 +41,17 @@ def _cause_of_death(process: BaseProcess) -> str:
     code = process.exitcode or 0
     if code >= 0:
         return f"The training process exited with status {code}; see the job's log."
-    memory = ", as happens when memory runs out" * (code == -signal.SIGKILL)
+    memory = ", as happens when memory runs out" if code == -signal.SIGKILL else ""
     return f"The training process was killed by {signal.Signals(-code).name}{memory}."
 
 
 def _run(jobs: Jobs, job_id: str, data_dir: Path | None, device: str) -> None:
-    with locked(jobs.lease_path(job_id)):
+    with locked(jobs.store.paths.job_lease(job_id)):
         with jobs.editing(job_id) as job:
             if job.state != "queued":
                 return
-            job.state, job.started = "running", datetime.now(UTC)
+            job.state = "running"
+            job.started = datetime.now(UTC)
         _log.info("job started", job=job_id)
         process = start_child(_job_process, jobs.store, job_id, data_dir, device)
         try:
@@ -72,12 +74,14 @@ def _run(jobs: Jobs, job_id: str, data_dir: Path | None, device: str) -> None:
 
 def run_worker(store: Store, retention: Retention, data_dir: Path | None, device: str) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    jobs, pruned, seen = Jobs(store), 0.0, None
-    with locked(store.lock_path(WORKERS_LOCK), shared=True), store.lock("job-runner"):
+    jobs = Jobs(store)
+    pruned = 0.0
+    seen = None
+    with store.lock(WORKERS_LOCK, shared=True), store.lock("job-runner"):
         while True:
             try:
                 # Any new job changes the folder, so an idle worker reads nothing else.
-                stamp = store.folder("jobs").stat().st_mtime_ns, int(time.time() / 5)
+                stamp = created(store.paths.jobs).stat().st_mtime_ns, int(time.time() / 5)
                 queued = (
                     [job for job in jobs.all() if job.state == "queued"] if stamp != seen else []
                 )

@@ -4,12 +4,12 @@ from typing import Literal
 
 from torch import Tensor
 
-from training.models import autofm
+from training.models.autofm import AutoFM, Search
 from training.models.base import DEFAULT_HIDDEN, Rate, Shape, Widths
 from training.models.layers.basic import mlp
 
 
-class Model(autofm.Model):
+class AutoDeepFM(AutoFM):
     normalised = True
 
     def __init__(
@@ -19,7 +19,7 @@ class Model(autofm.Model):
         *,
         order: Literal[2, 3] = 2,
         interactions: list[list[str]] | None = None,
-        search: autofm.Search | None = None,
+        search: Search | None = None,
         hidden: Widths = DEFAULT_HIDDEN,
         dropout: Rate = 0.1,
         batch_norm: bool = True,

@@ -5,22 +5,16 @@
 t is a second set of embeddings. BN has no scale or shift, so alpha alone sets a term's size.
 """
 
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
-from model_store.features.schema import Strict
-from training.fit.grda import GRDA
+from model_store.common.data_models import Strict
 from training.models.base import Backbone, Shape
 from training.models.layers.basic import Products
 
-if TYPE_CHECKING:
-    from training.fit.loop import Fitter
-    from training.models.click_model import Architecture, ClickModel
-
 _FIRST_ALPHA = 0.6
-_SEARCH_STEPS = 3000
 
 
 class Search(Strict):
@@ -35,7 +29,7 @@ class Search(Strict):
     with_mlp: bool = False
 
 
-class Weighted(nn.Sequential):
+class WeightedProducts(nn.Sequential):
     def __init__(self, products: Products) -> None:
         alpha = nn.Linear(len(products), 1)
         nn.init.uniform_(alpha.weight, _FIRST_ALPHA - 0.001, _FIRST_ALPHA + 0.001)
@@ -50,7 +44,7 @@ class Weighted(nn.Sequential):
         return weight
 
 
-class Model(Backbone):
+class AutoFM(Backbone):
     normalised = False
     first_order = True
 
@@ -67,8 +61,8 @@ class Model(Backbone):
         self.width = shape.width
         pairs = Products(shape, 2, interactions)
         triples = Products(shape, 3, interactions if order == 3 else interactions or [])
-        self.pairs: nn.Module | None = Weighted(pairs) if len(pairs) else None
-        self.triples: nn.Module | None = Weighted(triples) if len(triples) else None
+        self.pairs: nn.Module | None = WeightedProducts(pairs) if len(pairs) else None
+        self.triples: nn.Module | None = WeightedProducts(triples) if len(triples) else None
         self.extra_width = shape.width if len(triples) else 0
 
     def forward(self, embeddings: Tensor) -> Tensor:
@@ -78,35 +72,3 @@ class Model(Backbone):
         if self.triples is not None:
             logits = logits + self.triples(embeddings[..., self.width :])
         return logits
-
-    @classmethod
-    def pretrained(cls, architecture: "Architecture", fitter: "Fitter") -> "ClickModel":
-        search = Search.model_validate(architecture.network.get("search") or {})
-        if architecture.network.get("interactions") is not None:
-            return fitter.build(architecture)
-        rows, searching, searcher = fitter.train.size, architecture, fitter
-        if not search.with_mlp:
-            network = {"order": architecture.network.get("order", 2)}
-            searching = architecture.model_copy(update={"model": "autofm", "network": network})
-            searcher = fitter.varied(
-                learning_rate=1e-2, embedding_penalty=2 / rows, network_penalty=0
-            )
-        model = searcher.build(searching)
-        terms = [module for module in model.modules() if isinstance(module, Weighted)]
-        per_epoch, labels = fitter.steps_per_epoch, fitter.train.sample().labels
-        steps = search.steps or max(_SEARCH_STEPS, per_epoch)
-        # The threshold's growth in a step, over the rate, acts as an L1 penalty on alpha.
-        penalty = search.strictness * 2 * float(labels.std()) / rows**0.5
-        rate = search.rate or (search.threshold or 1) / (penalty * steps)
-        alphas = [term.alpha for term in terms]
-        searcher.run(
-            model, steps, "search", GRDA.reaching(alphas, search.threshold, steps, rate, search.mu)
-        )
-        found = [
-            (names, alpha)
-            for term in terms
-            for names, alpha in zip(term.names, term.alpha[0].tolist(), strict=True)
-        ]
-        kept = [names for names, alpha in found if alpha]
-        fitter.say(f"The search kept {len(kept)} of {len(found)} interactions.")
-        return fitter.build(architecture.with_network(interactions=kept))

@@ -7,6 +7,6 @@ from training.models.layers.crosses import AttentionCross
 from training.models.layers.parallel import Parallel
 
 
-class Model(Parallel):
+class AutoInt(Parallel):
     def cross_layer(self, shape: Shape) -> nn.Module:
         return AttentionCross(shape, heads=1 if shape.width % 2 else 2)

@@ -1,14 +1,10 @@
 """What a backbone is."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, ClassVar
+from typing import Annotated, ClassVar
 
 from pydantic import Field
 from torch import nn
-
-if TYPE_CHECKING:
-    from training.fit.loop import Fitter
-    from training.models.click_model import Architecture, ClickModel
 
 Count = Annotated[int, Field(ge=1, le=4096)]
 Depth = Annotated[int, Field(ge=1, le=16)]
@@ -46,8 +42,3 @@ class Backbone(nn.Module):
     default_width: ClassVar[int | None] = None
     # Further columns of the embedding table, which arrive unrefined after the first d.
     extra_width = 0
-
-    @classmethod
-    def pretrained(cls, architecture: "Architecture", fitter: "Fitter") -> "ClickModel":
-        """The model that the main fit starts from. Override it to search or pre-train."""
-        return fitter.build(architecture)

@@ -1,77 +1,23 @@
 """A trainable model: embedding table, optional FRNet, backbone."""
 
-import importlib
-import inspect
-from typing import Any, Self, get_type_hints
-
 import numpy as np
 import torch
-from pydantic import ValidationError, create_model
+from safetensors.torch import load_file
 from torch import Tensor, nn
 
+from model_store.bundle import file_names
+from model_store.bundle.details import Architecture
+from model_store.bundle.reader import Bundle
 from model_store.common.compiled import Doubles
-from model_store.common.errors import UserError, describe_invalid
-from model_store.features.encoder import largest_total_weight
-from model_store.features.schema import Schema, Strict
-from model_store.recipe import ModelName, Refine
+from model_store.features.schema import Schema
 from training.data.rows import Rows
-from training.models.base import Backbone, Shape
+from training.models.architecture import check_architecture
+from training.models.backbones import BACKBONES
+from training.models.base import Shape
 from training.models.layers.folding import for_inference
 from training.models.layers.frnet import FRNet
 
 _INFERENCE_ROWS = 1024
-
-
-class Architecture(Strict):
-    """Everything needed to build the same network again."""
-
-    model: ModelName
-    refine: Refine
-    width: int
-    first_order: bool
-    network: dict[str, Any]
-    frnet: dict[str, Any]
-
-    @property
-    def title(self) -> str:
-        return self.model if self.refine == "none" else f"{self.model}+{self.refine}"
-
-    def with_network(self, **settings: Any) -> Self:
-        return self.model_copy(update={"network": self.network | settings})
-
-
-def backbone_of(name: ModelName) -> type[Backbone]:
-    backbone: type[Backbone] = importlib.import_module(f"training.models.{name}").Model
-    return backbone
-
-
-def _checked(kind: type[nn.Module], settings: dict[str, Any], table: str) -> dict[str, Any]:
-    """The settings, checked against the keywords of a module's constructor."""
-    hints = get_type_hints(kind.__init__, include_extras=True)
-    keywords: dict[str, Any] = {
-        name: (hints[name], keyword.default)
-        for name, keyword in inspect.signature(kind.__init__).parameters.items()
-        if keyword.kind == keyword.KEYWORD_ONLY
-    }
-    try:
-        return dict(create_model(table, __base__=Strict, **keywords).model_validate(settings))
-    except ValidationError as error:
-        takes = ", ".join(keywords) or "none"
-        raise UserError(
-            f"Bad [{table}] settings: {describe_invalid(error)}. It takes: {takes}."
-        ) from None
-
-
-def check_architecture(architecture: Architecture) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The keywords for the backbone and for FRNet."""
-    backbone = backbone_of(architecture.model)
-    if architecture.refine == "none" and architecture.frnet:
-        raise UserError("There are [frnet] settings, but refine is none.")
-    if architecture.refine != "none" and not backbone.refinable:
-        raise UserError(f"{architecture.model} has no field embeddings for FRNet to refine.")
-    return _checked(backbone, architecture.network, "network"), _checked(
-        FRNet, architecture.frnet, "frnet"
-    )
 
 
 class Network(nn.Module):
@@ -81,13 +27,15 @@ class Network(nn.Module):
         super().__init__()
         for_backbone, for_frnet = check_architecture(architecture)
         shape = Shape(tuple(names), architecture.width)
-        self.backbone = backbone_of(architecture.model)(shape, **for_backbone)
+        self.backbone = BACKBONES[architecture.model](shape, **for_backbone)
         self.refiner: nn.Module = nn.Identity()
         if architecture.refine != "none":
             self.refiner = FRNet(shape, architecture.refine == "frnet-vec", **for_frnet)
         self.fields = len(names)
         self.bias = nn.Parameter(torch.zeros(()))
-        self.first_order, self.extra = architecture.first_order, self.backbone.extra_width
+        self.first_order = architecture.first_order
+        self.extra = self.backbone.extra_width
+        # The table's columns: embeddings, the backbone's extra ones, and the first-order weight.
         self.widths = [size for size in (shape.width, self.extra, int(self.first_order)) if size]
 
     def forward(self, vectors: Tensor) -> Tensor:
@@ -116,7 +64,7 @@ class ClickModel(nn.Module):
         slot_fields = torch.repeat_interleave(first_slots.diff())
         self.register_buffer("slot_fields", slot_fields, persistent=False)
 
-    def embed(self, ids: Tensor, weights: Tensor) -> Tensor:
+    def embed(self, ids: Tensor, slot_weights: Tensor) -> Tensor:
         records, slots = ids.shape
         starts = torch.arange(records, device=ids.device)[:, None] * slots + self.first_slots[:-1]
         vectors = nn.functional.embedding_bag(
@@ -124,13 +72,15 @@ class ClickModel(nn.Module):
             self.table,
             starts.flatten().to(ids.dtype),
             mode="sum",
-            per_sample_weights=weights.flatten(),
+            per_sample_weights=slot_weights.flatten(),
         )
         return vectors.view(records, -1, self.table.shape[1])
 
     def largest_norm(self, schema: Schema) -> float:
         """No field vector, for any record, is longer than this."""
-        return float(self.table.norm(dim=1).max()) * max(map(largest_total_weight, schema.fields))
+        return float(self.table.norm(dim=1).max()) * max(
+            field.largest_total_weight for field in schema.fields
+        )
 
     def embed_rows(self, rows: Rows) -> Tensor:
         return self.embed(*(torch.as_tensor(array, device=self.table.device) for array in rows[:2]))
@@ -138,7 +88,9 @@ class ClickModel(nn.Module):
     def heaviest_rows(self, rows: Rows) -> Tensor:
         """(B, F): for each field, the row with the largest weight."""
         cuts = self.first_slots[1:-1].tolist()
-        by_field = zip(np.split(rows.ids, cuts, 1), np.split(rows.weights, cuts, 1), strict=True)
+        by_field = zip(
+            np.split(rows.ids, cuts, 1), np.split(rows.slot_weights, cuts, 1), strict=True
+        )
         picked = [
             np.take_along_axis(ids, weights.argmax(1)[:, None], 1) for ids, weights in by_field
         ]
@@ -170,3 +122,10 @@ class ClickModel(nn.Module):
             for first in range(0, rows.size, _INFERENCE_ROWS)
         ]
         return torch.cat(pieces).double().cpu().numpy()
+
+
+def load_model(bundle: Bundle) -> ClickModel:
+    model = ClickModel(bundle.details.architecture, bundle.schema, rows=0, std=1)
+    model.network.load_state_dict(load_file(bundle.path / file_names.WEIGHTS))
+    model.table = torch.from_numpy(np.load(bundle.path / file_names.EMBEDDINGS))
+    return model.eval()

@@ -41,7 +41,9 @@ class PairLayer(nn.Module):
 
     def __init__(self, shape: Shape, product: Product, pooled: bool) -> None:
         super().__init__()
-        self.product, self.pooled, self.fields = product, pooled, shape.fields
+        self.product = product
+        self.pooled = pooled
+        self.fields = shape.fields
         left, right = torch.triu_indices(shape.fields, shape.fields, 1)
         pooling = pooling_matrix(len(left), shape.fields)
         # A run is the pairs of one window that share their z_i: z_i * (a sum of e_j).
@@ -78,7 +80,7 @@ class PairLayer(nn.Module):
         return sums, self.run_rows @ runs
 
 
-class Model(Backbone):
+class DCAP(Backbone):
     def __init__(
         self,
         shape: Shape,
@@ -118,7 +120,8 @@ class Model(Backbone):
         self.mlp = mlp(shape.flat + layers * pairs, hidden, dropout, batch_norm)
 
     def forward(self, embeddings: Tensor) -> Tensor:
-        current, inputs = embeddings, [embeddings.flatten(1)]
+        current = embeddings
+        inputs = [embeddings.flatten(1)]
         for attend, pair in zip(self.attentions, self.pairings, strict=True):
             sums, current = pair(attend(current), embeddings)
             inputs.append(sums)

@@ -7,6 +7,6 @@ from training.models.layers.crosses import VectorCross
 from training.models.layers.parallel import Parallel
 
 
-class Model(Parallel):
+class DCN(Parallel):
     def cross_layer(self, shape: Shape) -> nn.Module:
         return VectorCross(shape)

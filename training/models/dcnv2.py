@@ -7,6 +7,6 @@ from training.models.layers.crosses import MatrixCross
 from training.models.layers.parallel import Parallel
 
 
-class Model(Parallel):
+class DCNv2(Parallel):
     def cross_layer(self, shape: Shape) -> nn.Module:
         return MatrixCross(shape)

@@ -2,13 +2,13 @@
 
 from torch import Tensor
 
-from training.models import fm
 from training.models.base import DEFAULT_HIDDEN, Backbone, Rate, Shape, Widths
+from training.models.fm import FactorizationMachine
 from training.models.layers.basic import mlp
 from training.models.layers.parallel import SideBySide, Temperature
 
 
-class Model(Backbone):
+class DeepFM(Backbone):
     first_order = True
 
     def __init__(
@@ -25,7 +25,7 @@ class Model(Backbone):
         super().__init__()
         deep = mlp(shape.flat, hidden, dropout, batch_norm)
         self.branches = SideBySide(
-            shape, fm.Model(shape), deep, temperature if regulation else None
+            shape, FactorizationMachine(shape), deep, temperature if regulation else None
         )
 
     def forward(self, embeddings: Tensor) -> Tensor:

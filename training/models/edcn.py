@@ -1,11 +1,11 @@
 """EDCN (Chen et al., CIKM 2021): DCN with regulated inputs and a bridge after every layer."""
 
-from training.models import dcn
 from training.models.base import Depth, Rate, Shape
+from training.models.dcn import DCN
 from training.models.layers.parallel import BridgeName, Temperature
 
 
-class Model(dcn.Model):
+class EDCN(DCN):
     def __init__(
         self,
         shape: Shape,

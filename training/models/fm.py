@@ -6,7 +6,7 @@ from training.models.base import Backbone, Shape
 from training.models.layers.basic import pair_sum
 
 
-class Model(Backbone):
+class FactorizationMachine(Backbone):
     normalised = False
     first_order = True
 

@@ -7,7 +7,7 @@ from training.models.base import DEFAULT_HIDDEN, Backbone, Rate, Shape, Widths
 from training.models.layers.basic import Products, mlp
 
 
-class Model(Backbone):
+class IPNN(Backbone):
     def __init__(
         self,
         shape: Shape,

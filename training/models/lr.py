@@ -5,7 +5,7 @@ from torch import Tensor
 from training.models.base import Backbone, Shape
 
 
-class Model(Backbone):
+class LogisticRegression(Backbone):
     """Its weights are embeddings of width 1."""
 
     normalised = False

@@ -22,7 +22,8 @@ class CompressedNetwork(nn.Module):
         self.output = nn.Sequential(linear(layers * _MAPS, 1), nn.Flatten(0))
 
     def forward(self, first: Tensor) -> Tensor:
-        current, pooled = first, []
+        current = first
+        pooled = []
         for layer in self.layers:
             current = layer(first, current)
             pooled.append(current.reshape(self.split).sum(2))
@@ -30,7 +31,7 @@ class CompressedNetwork(nn.Module):
         return logits
 
 
-class Model(Parallel):
+class XDeepFM(Parallel):
     first_order = True
 
     def cross_layer(self, shape: Shape) -> nn.Module:

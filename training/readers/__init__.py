@@ -46,7 +46,8 @@ def read_batches(paths: Iterable[Path], encoding: str = "utf-8") -> Iterator[Bat
         "".encode(encoding)
     except LookupError:
         raise UserError(f"There is no text encoding named {encoding!r}.") from None
-    paths, empty = list(paths), True
+    paths = list(paths)
+    empty = True
     for path in paths:
         try:
             for batch in filter(len, _read_file(Source(path, encoding))):

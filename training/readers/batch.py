@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from model_store.common.errors import UserError, nearest, quoted
+from model_store.common.names import fold_name
 from model_store.features.cells.from_arrow import cells_of
 from model_store.features.cells.values import Cells
-from model_store.features.schema import fold_name
 
 
 def column_named(name: str, columns: list[str], purpose: str, holder: object = "The log") -> str:

@@ -42,7 +42,7 @@ def _cut_head(head: str) -> tuple[str, int, list[tuple[list[str], int]]]:
         reader = csv.reader(io.StringIO(head, newline=""), delimiter=delimiter)
         rows = [(row, reader.line_num) for row in islice(reader, _HEAD_ROWS) if not _is_blank(row)]
         for width, count in Counter(len(row) for row, _ in reversed(rows)).most_common(1):
-            candidates.append(((width > 1) * count, width, delimiter, rows))
+            candidates.append((count if width > 1 else 0, width, delimiter, rows))
     _, width, delimiter, rows = max(candidates, key=lambda each: each[:2], default=(0, 1, ",", []))
     return delimiter, width, rows
 

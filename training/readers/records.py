@@ -14,10 +14,10 @@ import numpy as np
 import pyarrow as pa
 
 from model_store.common.errors import UserError, quoted
+from model_store.common.names import fold_name
 from model_store.features.cells.from_arrow import texts_of
 from model_store.features.cells.from_json import ABSENT, values_to_cells
 from model_store.features.requests import MAX_KEYS
-from model_store.features.schema import fold_name
 from training.readers.batch import Batch
 from training.readers.source import MAX_LINE_BYTES, Source
 

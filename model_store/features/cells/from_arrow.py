@@ -7,14 +7,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pyarrow import types
 
-from model_store.common.compiled import Ints
+from model_store.common.compiled import Bytes, Ints, kernel
 from model_store.features.cells.from_json import values_to_cells
 from model_store.features.cells.normalising import normalised
 from model_store.features.cells.values import ARRAY_MARK, ITEM_BREAK, LEFT_OUT, OBJECT_MARK, Cells
 
 
-def to_text(column: pa.Array, is_number: bool = False) -> pa.Array:
-    """Typed values as the text that a request would carry. A null becomes an empty text."""
+def to_text(column: pa.Array, any_spelling: bool = False) -> pa.Array:
+    """Typed values as the text that a request would carry. A null becomes an empty text.
+
+    With `any_spelling`, floats are written the quickest way, which will do for a number field.
+    """
     kind = column.type
     if types.is_dictionary(kind):
         return to_text(column.dictionary_decode())
@@ -26,7 +29,7 @@ def to_text(column: pa.Array, is_number: bool = False) -> pa.Array:
         return pc.if_else(column.is_valid(), text, "")
     if types.is_nested(kind):
         return pc.if_else(column.is_valid(), chr(OBJECT_MARK), "")
-    if types.is_floating(kind) and not is_number:  # In a number field, any spelling will do.
+    if types.is_floating(kind) and not any_spelling:
         # Through text first, so that the float32 0.1 stays 0.1. NaN is pandas's gap.
         floats = (column if kind == pa.float64() else column.cast(pa.string())).cast(pa.float64())
         text = texts_of(values_to_cells(floats.to_pylist()))
@@ -56,12 +59,20 @@ def cells_of(columns: Sequence[pa.Array]) -> Cells:
     return normalised(Cells(np.concatenate(texts), starts.T.copy(), ends.T.copy()))
 
 
+@kernel
+def _packed_texts(data: Bytes, starts: Ints, offsets: Ints) -> Bytes:
+    packed = np.empty(offsets[-1], np.uint8)
+    for cell in range(len(starts)):
+        for byte in range(offsets[cell + 1] - offsets[cell]):
+            packed[offsets[cell] + byte] = data[starts[cell] + byte]
+    return packed
+
+
 def texts_of(cells: Cells) -> pa.Array:
     """Every cell's text, row by row; a null for a cell that has none."""
     starts = cells.starts.ravel()
     absent = starts < 0
-    lengths: Ints = np.where(absent, 0, cells.ends.ravel() - starts)
-    offsets = np.concatenate([[0], np.cumsum(lengths)])
-    data = cells.data[np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])]
+    offsets = np.concatenate([[0], np.cumsum(np.where(absent, 0, cells.ends.ravel() - starts))])
+    data = _packed_texts(cells.data, starts, offsets)
     buffers = [np.packbits(~absent, bitorder="little"), offsets.astype(np.int32), data]
     return pa.Array.from_buffers(pa.string(), len(starts), list(map(pa.py_buffer, buffers)))

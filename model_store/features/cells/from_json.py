@@ -23,10 +23,12 @@ from model_store.features.cells.values import (
 # Stands for a key that the record does not have.
 ABSENT = msgspec.Raw(b"?")
 UNUSED = -1
+MAX_NESTING = 16
 
 _QUOTE, _BACKSLASH, _COMMA, _OPEN, _CLOSE, _OPEN_OBJECT, _CLOSE_OBJECT = b'"\\,[]{}'
 _ABSENT, _N, _U, _E, _PLUS, _ZERO, _NINE = b"?nue+09"
 _UNESCAPED = np.frombuffer(bytes.maketrans(b"bfnrt", b"\b\f\n\r\t"), np.uint8)
+_HEX_DIGITS = np.frombuffer(bytes.maketrans(b"0123456789abcdef", bytes(range(16))), np.uint8)
 _encode = msgspec.json.Encoder().encode
 
 
@@ -40,8 +42,7 @@ def _copy_string(text: Bytes, position: int, data: Bytes, size: int) -> tuple[in
             byte = _UNESCAPED[text[position]]
             if byte == _U:  # msgspec writes only control characters as \u00XX.
                 position += 4
-                low = text[position]
-                byte = np.uint8((text[position - 1] & 1) * 16 + (low & 15) + (low > _NINE) * 9)
+                byte = np.uint8(16 * _HEX_DIGITS[text[position - 1]] + _HEX_DIGITS[text[position]])
         data[size] = byte
         size += 1
         position += 1
@@ -72,7 +73,7 @@ def _copy_scalar(text: Bytes, position: int, data: Bytes, size: int) -> tuple[in
 
 @helper
 def _skip_nested(text: Bytes, position: int, scratch: Bytes, size: int) -> tuple[int, int]:
-    """Where a nested value ends, and its depth, in which an object counts as no flat array."""
+    """Where a nested value ends, and its depth. Only a flat array has depth 1; an object has 2."""
     depth = deepest = 0
     while True:
         byte = text[position]
@@ -104,65 +105,61 @@ def _copy_nested(text: Bytes, position: int, data: Bytes, size: int) -> tuple[in
     return end, size, depth
 
 
+@helper
+def _copy_value(text: Bytes, position: int, data: Bytes, size: int) -> tuple[int, int, int]:
+    """Copy the value at `position` to `data[size:]`. Returns where both end, and its depth."""
+    if text[position] == _OPEN or text[position] == _OPEN_OBJECT:
+        return _copy_nested(text, position, data, size)
+    position, size = _copy_scalar(text, position, data, size)
+    return position, size, 0
+
+
 @kernel
 def _split(
-    text: Bytes, sizes: Ints, field_of_key: Ints, fields: Int
+    text: Bytes, rows: Int, field_of_key: Ints, fields: Int
 ) -> tuple[Bytes, IntMatrix, IntMatrix, Ints, Ints]:
+    """`text` is an array of rows, such as `[[1,?,"a"],[2,3,?]]`, in which `?` is `ABSENT`."""
     data = np.empty(len(text) + len(text) // 4, np.uint8)  # Room for added plus signs.
-    starts = np.empty((sizes.sum() + 1, fields), np.int64)  # The last row holds the context.
+    starts = np.full((rows, fields), -LEFT_OUT, np.int64)
     ends = np.empty_like(starts)
-    sent = np.zeros(len(field_of_key), np.int64)
-    depths = np.zeros(len(sizes), np.int64)
-    context = len(starts) - 1
-    position, size, first = 1, 0, 0
-    for group in range(len(sizes)):
-        for member in range(-1, sizes[group]):
-            row = context if member < 0 else first + member
-            for field in range(fields):
-                starts[row, field] = -LEFT_OUT
-            position += 1
-            key = 0
-            while text[position] != _CLOSE:
-                byte, start = text[position], size
-                if byte == _ABSENT:
-                    position += 1
-                elif byte in (_OPEN, _OPEN_OBJECT):
-                    position, size, depth = _copy_nested(text, position, data, size)
-                    depths[group] = max(depths[group], depth)
-                else:
-                    position, size = _copy_scalar(text, position, data, size)
-                if byte != _ABSENT:
-                    sent[key] += 1
-                    field = field_of_key[key]
-                    if field != UNUSED:
-                        repeated = starts[row, field] != -LEFT_OUT
-                        starts[row, field] = -REPEATED if repeated else start
-                        ends[row, field] = size
-                position += text[position] == _COMMA
-                key += 1
-            position += 2
-            for field in range(fields):
-                if starts[row, field] == -LEFT_OUT:
-                    starts[row, field] = starts[context, field]
-                    ends[row, field] = ends[context, field]
-        first += sizes[group]
-    return data[:size], starts[:context], ends[:context], sent, depths
+    times_sent = np.zeros(len(field_of_key), np.int64)
+    too_deep = np.zeros(rows, np.bool_)
+    position = len("[")
+    size = 0
+    for row in range(rows):
+        position += len("[")
+        key = 0
+        while text[position] != _CLOSE:
+            if text[position] == _ABSENT:
+                position += 1
+            else:
+                start = size
+                position, size, depth = _copy_value(text, position, data, size)
+                too_deep[row] |= depth > MAX_NESTING
+                times_sent[key] += 1
+                field = field_of_key[key]
+                if field != UNUSED:
+                    starts[row, field] = start if starts[row, field] == -LEFT_OUT else -REPEATED
+                    ends[row, field] = size
+            if text[position] == _COMMA:
+                position += 1
+            key += 1
+        position += len("],")
+    return data[:size], starts, ends, times_sent, np.flatnonzero(too_deep)
 
 
 def to_cells(
-    rows: Sequence[tuple[Any, ...]], sizes: Sequence[int], field_of_key: Ints, fields: int
+    rows: Sequence[tuple[Any, ...]], field_of_key: Ints, fields: int
 ) -> tuple[Cells, Ints, Ints]:
-    """Cut groups of records into cells.
+    """Cut rows, each with a value for each key or with none, into a column for each field.
 
-    `rows` holds, for each group, its context (which may be empty) and then its `sizes[group]`
-    records, with a value for each key. Also returns how often each key was sent, and how deeply
-    each group's values are nested.
+    Also returns how often each key was sent, and the rows that are nested too deeply.
     """
     text = np.frombuffer(_encode(rows), np.uint8)
-    data, starts, ends, sent, depths = _split(text, np.array(sizes), field_of_key, fields)
-    return normalised(Cells(data, starts, ends)), sent, depths
+    data, starts, ends, times_sent, too_deep = _split(text, len(rows), field_of_key, fields)
+    return normalised(Cells(data, starts, ends)), times_sent, too_deep
 
 
 def values_to_cells(values: Sequence[Any]) -> Cells:
     """One column of cells."""
-    return to_cells([(), *zip(values, strict=True)], [len(values)], np.zeros(1, np.int64), 1)[0]
+    return to_cells(list(zip(values, strict=True)), np.zeros(1, np.int64), 1)[0]

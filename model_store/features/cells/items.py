@@ -1,7 +1,7 @@
 """The cells of a list or vector field to the cells of their items."""
 
 import ast
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -15,7 +15,6 @@ from model_store.features.cells.values import (
     MISSING,
     Cells,
 )
-from model_store.features.schema import Column
 
 _OPEN, _CLOSE, _COLON, _SPACE = b"[]: "
 
@@ -89,13 +88,20 @@ def _with_arrays_parsed(column: Cells) -> Cells:
     return Cells(np.concatenate([column.data, parsed.data]), starts, ends)
 
 
-def split_items(column: Cells, how: Column) -> tuple[Cells, Cells | None, Ints]:
-    """The last `how.length` items of each cell, their weights if any, and how many there were."""
+class Items(NamedTuple):
+    cells: Cells  # (rows, length): each row's last items, at the right
+    counts: Ints  # How many items each row had
+
+
+def split_items(column: Cells, delimiter: str | None, length: int) -> Items:
     column = _with_arrays_parsed(column)
-    delimiter = ord(how.delimiter) if how.delimiter else ITEM_BREAK
-    starts, ends, counts = _split(*column, delimiter, how.length or 1)
-    if not how.weighted:
-        return Cells(column.data, starts, ends), None, counts
-    weight_starts = _weight_starts(column.data, starts, ends)
-    items = Cells(column.data, starts, np.where(weight_starts < 0, ends, weight_starts - 1))
-    return items, Cells(column.data, weight_starts, ends), counts
+    starts, ends, counts = _split(*column, ord(delimiter) if delimiter else ITEM_BREAK, length)
+    return Items(Cells(column.data, starts, ends), counts)
+
+
+def split_weights(items: Cells) -> tuple[Cells, Cells]:
+    """Items written `id:weight` as their ids and their weights."""
+    data, starts, ends = items
+    weight_starts = _weight_starts(data, starts, ends)
+    id_ends = np.where(weight_starts < 0, ends, weight_starts - 1)
+    return Cells(data, starts, id_ends), Cells(data, weight_starts, ends)

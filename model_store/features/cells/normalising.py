@@ -36,13 +36,8 @@ def normalised(cells: Cells) -> Cells:
         return cells
     places = np.flatnonzero(data >= 0x80)
     suspect = (starts >= 0) & (np.searchsorted(places, starts) < np.searchsorted(places, ends))
-    # Records share their context's cells, which are rewritten once.
-    firsts, chosen, which = np.unique(starts[suspect], return_index=True, return_inverse=True)
-    texts = [
-        str(data[first:last].data, "utf-8")
-        for first, last in zip(firsts, ends[suspect][chosen], strict=True)
-    ]
-    pieces = [normal_text(text).encode() for text in texts]
+    spans = zip(starts[suspect], ends[suspect], strict=True)
+    pieces = [normal_text(str(data[start:end].data, "utf-8")).encode() for start, end in spans]
     bounds = len(data) + np.cumsum([0, *map(len, pieces)])
-    starts[suspect], ends[suspect] = bounds[which], bounds[which + 1]
+    starts[suspect], ends[suspect] = bounds[:-1], bounds[1:]
     return Cells(np.concatenate([data, np.frombuffer(b"".join(pieces), np.uint8)]), starts, ends)

@@ -2,6 +2,7 @@
 
 from datetime import UTC, datetime
 from functools import lru_cache
+from typing import Literal
 
 import numpy as np
 from dateutil import parser
@@ -15,8 +16,8 @@ from model_store.features.cells.values import (
     NOT_A_TIME,
     Cells,
 )
-from model_store.features.schema import TimeFormat
 
+TimeFormat = Literal["day-first", "month-first", "yymmddhh", "yyyymmdd"]
 _COMPACT = {"yymmddhh": "%y%m%d%H", "yyyymmdd": "%Y%m%d"}
 # Epoch seconds reach this in the year 5138; epoch milliseconds passed it in 1973.
 _LARGEST_SECONDS = 1e11
@@ -87,9 +88,8 @@ def read_times(
     short = np.flatnonzero(np.abs(numbers) < _SHORT)
     if len(short):
         distinct, which = np.unique(numbers[short], return_inverse=True)
-        numbers[short], status[short] = np.array([_read_short(n, format) for n in distinct])[
-            which
-        ].T
+        times = np.array([_read_short(number, format) for number in distinct])
+        numbers[short], status[short] = times[which].T
     for _ in ("milliseconds", "microseconds", "nanoseconds"):
         finer = np.abs(numbers) >= _LARGEST_SECONDS
         if not finer.any():
@@ -102,5 +102,5 @@ def read_times(
         spans = zip(cells.starts[rows, column].tolist(), cells.ends[rows, column].tolist())  # noqa: B905
         data = cells.data.data
         texts = (str(data[start:end], "utf-8").strip() for start, end in spans)
-        times = [_parse(text if len(text) <= _LONGEST_TEXT else "", format) for text in texts]
-        numbers[rows], status[rows] = np.array(times).T
+        parsed = [_parse(text if len(text) <= _LONGEST_TEXT else "", format) for text in texts]
+        numbers[rows], status[rows] = np.array(parsed).T

@@ -3,6 +3,7 @@
 Every value arrives as text. A category becomes a 64-bit key, a number a float.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -58,7 +59,16 @@ _BOOLEANS = _packed(b"true", b"false")
 _YES = _packed(b"true", b"yes", b"t", b"y")
 _NO = _packed(b"false", b"no", b"f", b"n")
 _NO_NUMBER = _packed(b"na", b"n/a", b"#n/a", b"<na>", b"nan", b"null", b"none", b"\\n")
+(_INFINITY,) = _packed(b"inf")
 _POWERS_OF_TEN = np.array([float(f"1e{power}") for power in range(309)])
+
+
+class Readings(NamedTuple):
+    """What `read_cells` makes of each cell."""
+
+    keys: KeyMatrix
+    numbers: DoubleMatrix
+    status: ByteMatrix
 
 
 class Cells(NamedTuple):
@@ -82,9 +92,22 @@ class Cells(NamedTuple):
         only = slice(column, column + 1)
         return Cells(self.data, self.starts[:, only].copy(), self.ends[:, only].copy())
 
-    def read(self, rule: int) -> tuple[KeyMatrix, DoubleMatrix, ByteMatrix]:
+    def read(self, rule: int) -> Readings:
         """`read_cells` with one rule for every column."""
-        return read_cells(*self, np.full(self.starts.shape[1], rule, np.uint8))
+        return Readings(*read_cells(*self, np.full(self.starts.shape[1], rule, np.uint8)))
+
+
+def join_cells(pieces: Sequence[Cells]) -> Cells:
+    """The pieces' rows, one after another."""
+    if len(pieces) == 1:
+        return pieces[0]
+    starts, ends, shift = [], [], 0
+    for piece in pieces:
+        starts.append(np.where(piece.starts < 0, piece.starts, piece.starts + shift))
+        ends.append(piece.ends + shift)
+        shift += len(piece.data)
+    data = np.concatenate([piece.data for piece in pieces])
+    return Cells(data, np.concatenate(starts), np.concatenate(ends))
 
 
 @helper
@@ -95,6 +118,15 @@ def _short_word(data: Bytes, start: int, end: int) -> int:
         for position in range(start, end):
             word = word << 8 | data[position] | _LOWER_CASE
     return word
+
+
+@helper
+def _trimmed(data: Bytes, start: int, end: int) -> tuple[int, int]:
+    while start < end and data[start] <= _SPACE:
+        start += 1
+    while start < end and data[end - 1] <= _SPACE:
+        end -= 1
+    return start, end
 
 
 @helper
@@ -120,14 +152,15 @@ def _parse_number(data: Bytes, position: int, end: int) -> float:
                 mantissa = mantissa * 10 + (byte - _ZERO)
             else:
                 power += 1
-            power -= after_dot
+            if after_dot:
+                power -= 1
         elif byte == _DOT and not after_dot:
             after_dot = True
         else:
             break
         position += 1
     if digits == 0:
-        return sign * np.inf if _short_word(data, first, end) == 0x696E66 else np.nan  # "inf"
+        return sign * np.inf if _short_word(data, first, end) == _INFINITY else np.nan
     if position < end:
         if data[position] | _LOWER_CASE != _E or position + 1 == end:
             return np.nan
@@ -164,12 +197,18 @@ def _category_end(data: Bytes, start: int, end: int) -> int:
 
 
 @helper
+def _case_bit(data: Bytes, start: int, end: int) -> int:
+    """The bit to set in each byte: `TRUE` and `true` are one category, `NA` and `na` two."""
+    return _LOWER_CASE if _short_word(data, start, end) in _BOOLEANS else 0
+
+
+@helper
 def _category_key(data: Bytes, start: int, end: int) -> np.uint64:
     """FNV-1a, then the SplitMix64 finaliser. Bundles store these keys, so this never changes."""
-    fold = _LOWER_CASE if _short_word(data, start, end) in _BOOLEANS else 0
+    case_bit = _case_bit(data, start, end)
     key = np.uint64(0xCBF29CE484222325)
     for position in range(start, end):
-        key = (key ^ np.uint64(data[position] | fold)) * np.uint64(0x100000001B3)
+        key = (key ^ np.uint64(data[position] | case_bit)) * np.uint64(0x100000001B3)
     key = (key ^ key >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
     key = (key ^ key >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
     return key ^ key >> np.uint64(31)
@@ -206,10 +245,7 @@ def read_cells(
             if mark == OBJECT_MARK or (mark == ARRAY_MARK and not sequence):
                 status[row, column] = NESTED
                 continue
-            while start < end and data[start] <= _SPACE:
-                start += 1
-            while start < end and data[end - 1] <= _SPACE:
-                end -= 1
+            start, end = _trimmed(data, start, end)
             if start == end:
                 status[row, column] = MISSING
             elif rule == AS_CATEGORY:
@@ -228,3 +264,17 @@ def read_cells(
                     gap = _short_word(data, start, end) in _NO_NUMBER
                     status[row, column] = MISSING if gap else problem
     return keys, numbers, status
+
+
+@kernel
+def spell_categories(
+    data: Bytes, starts: IntMatrix, ends: IntMatrix
+) -> tuple[Bytes, IntMatrix, IntMatrix]:
+    """A column of categories as the cells whose very bytes their keys are the hashes of."""
+    spelt, new_starts, new_ends = data.copy(), starts.copy(), ends.copy()
+    for row in range(len(starts)):
+        start, end = _trimmed(data, starts[row, 0], ends[row, 0])
+        end = _category_end(data, start, end)
+        spelt[start:end] |= np.uint8(_case_bit(data, start, end))
+        new_starts[row, 0], new_ends[row, 0] = start, end
+    return spelt, new_starts, new_ends

@@ -1,10 +1,9 @@
 """Whether a column of integers holds quantities or ids."""
 
-import re
-
 import numpy as np
 
 from model_store.common.compiled import Doubles
+from model_store.common.names import name_words
 
 _ID_WORDS = frozenset(
     "id ids uid uuid guid key code zip zipcode postcode sku hash type kind category cate cat "
@@ -18,10 +17,6 @@ _QUANTITY_WORDS = frozenset(
 )
 _FEW = 12
 _SIGNIFICANT = 4.0  # Standard deviations
-
-
-def name_words(name: str) -> list[str]:
-    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
 
 
 def _bends(values: Doubles) -> Doubles:

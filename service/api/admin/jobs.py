@@ -11,10 +11,11 @@ from model_store.common.errors import Malformed, TooLarge, UserError
 from model_store.common.files import replacing
 from model_store.common.input_files import files_within
 from model_store.registry.jobs import Job, Jobs, RetrainRequest, new_name
+from model_store.registry.paths import created
 from model_store.registry.retention import prune_jobs
-from service.api.admin.versions import Actor
-from service.scoring.engine import Engine
-from service.settings import MEGABYTE
+from model_store.registry.store import Store
+from service.api.admin.actor import Actor
+from service.settings import MEGABYTE, Settings
 
 _LOG_CHARACTERS = 64 << 10
 _RAW_BODY = {
@@ -22,8 +23,8 @@ _RAW_BODY = {
 }
 
 
-def routes(engine: Engine) -> APIRouter:
-    router, store, settings = APIRouter(), engine.store, engine.settings
+def routes(store: Store, settings: Settings) -> APIRouter:
+    router = APIRouter()
     jobs = Jobs(store)
 
     def described(job: Job) -> dict[str, Any]:
@@ -35,7 +36,7 @@ def routes(engine: Engine) -> APIRouter:
     @router.post("/datasets", openapi_extra={"requestBody": _RAW_BODY})
     async def upload(request: Request, actor: Actor) -> dict[str, Any]:
         """Store the raw body, a log in any format that `ctrserve train` reads."""
-        name, size, limit = new_name(), 0, int(settings.max_upload_mb * MEGABYTE)
+        limit = int(settings.max_upload_mb * MEGABYTE)
         too_large = TooLarge(f"The upload is larger than the limit of {limit} bytes.")
         if int(request.headers.get("content-length", 0)) > limit:
             raise too_large
@@ -43,8 +44,11 @@ def routes(engine: Engine) -> APIRouter:
             raise Malformed(
                 "Send the file itself as the body, as `curl --data-binary @log.csv` does."
             )
+        name = new_name()
+        size = 0
+        created(store.paths.datasets)
         with ExitStack() as stack:
-            file = stack.enter_context(replacing(store.folder("datasets") / name, mode=0o600))
+            file = stack.enter_context(replacing(store.paths.dataset(name), mode=0o600))
             try:
                 async for chunk in request.stream():
                     if (size := size + len(chunk)) > limit:
@@ -78,9 +82,10 @@ def routes(engine: Engine) -> APIRouter:
 
     @router.get("/jobs/{job_id}")
     def show_job(job_id: str) -> dict[str, Any]:
-        job, log = jobs.get(job_id), ""
+        job = jobs.get(job_id)
+        log = ""
         with suppress(FileNotFoundError):
-            log = jobs.log_path(job_id).read_text(errors="replace")[-_LOG_CHARACTERS:]
+            log = store.paths.job_log(job_id).read_text(errors="replace")[-_LOG_CHARACTERS:]
         return described(job) | {"log": log}
 
     @router.delete("/jobs/{job_id}")

@@ -1,19 +1,20 @@
-"""The /admin routes for versions. `Front` has checked the token."""
+"""The /admin routes for versions."""
 
 from typing import Annotated, Any
 
-from fastapi import APIRouter, Depends, Query, Request
+from fastapi import APIRouter, Query
 from fastapi.responses import FileResponse
 from pydantic import Field
 
-from model_store.bundle import reader as files
+from model_store.bundle import file_names
+from model_store.common.data_models import Strict
 from model_store.common.errors import BadBundle
-from model_store.features.schema import Strict
 from model_store.registry.heartbeats import live_workers
 from model_store.registry.rollout import Rollout
-from model_store.registry.store import Canary, Serving
-from service.scoring.engine import Engine
-from service.scoring.trials import comparisons
+from model_store.registry.state import Canary, Serving
+from model_store.registry.store import Store
+from service.api.admin.actor import Actor
+from service.telemetry.comparisons import comparisons
 
 
 class Activation(Strict):
@@ -30,23 +31,17 @@ class ShadowChange(Activation):
     version: str
 
 
-def actor(request: Request) -> str:
-    return f"admin API from {request.client.host if request.client else 'a local socket'}"
-
-
-Actor = Annotated[str, Depends(actor)]
-
-
-def routes(engine: Engine) -> APIRouter:
-    router, store = APIRouter(), engine.store
+def routes(store: Store, swap_timeout_seconds: float) -> APIRouter:
+    router = APIRouter()
 
     def rollout(actor: str) -> Rollout:
-        return Rollout(store, actor, engine.settings.swap_timeout_seconds)
+        return Rollout(store, actor, swap_timeout_seconds)
 
     @router.get("/models")
     def models() -> dict[str, Any]:
         """The versions, which of them serve, and what each worker reports."""
-        state, workers = store.state(), live_workers(store)
+        state = store.state()
+        workers = live_workers(store)
         return {
             **state.serving.model_dump(),
             "rollback_target": store.rollback_target(state),
@@ -59,7 +54,7 @@ def routes(engine: Engine) -> APIRouter:
 
     @router.get("/models/{version}/report", response_class=FileResponse)
     def report(version: str) -> FileResponse:
-        path = store.bundle(version).path / files.REPORT
+        path = store.bundle(version).path / file_names.REPORT
         if not path.exists():
             raise BadBundle(f"The report of {version} is missing from its bundle.")
         return FileResponse(path, headers={"Content-Security-Policy": "sandbox"})

@@ -4,13 +4,18 @@ import copy
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from model_store.bundle.details import Architecture
 from model_store.common.compiled import Doubles
 from model_store.recipe import Recipe
 from training.data.rows import Rows, Shards, join_rows
 from training.fit.loop import Fitter, History
+from training.fit.strategies.autofis import search_interactions
 from training.fit.strategies.distillation import Ensemble, Family, distil
+from training.fit.strategies.pretraining import pretrain_fnn, pretrain_snn
 from training.fit.strategies.trees import Trees
-from training.models.click_model import Architecture, ClickModel, backbone_of, check_architecture
+from training.models.architecture import architecture_for
+from training.models.backbones import BACKBONES
+from training.models.click_model import ClickModel
 
 # Work is counted in rows visited times the network's input width, never in seconds, so that a
 # seed gives the same model on a busy machine. A core does about 7 million a second.
@@ -19,6 +24,13 @@ _MAX_ROUNDS = 4
 _LARGEST_SEARCHED_EPOCH = 4e7
 _SEARCHED = ("learning_rate", "embedding_penalty", "network_penalty", "forgetting")
 _LARGEST_REFITTED_ROWS = 500_000
+# The models that search or pre-train before the main fit.
+_FIRST_STAGES = {
+    "autofm": search_interactions,
+    "autodeepfm": search_interactions,
+    "fnn": pretrain_fnn,
+    "snn": pretrain_snn,
+}
 
 
 @dataclass
@@ -37,24 +49,6 @@ class _Found(NamedTuple):
     level: str
 
 
-def architecture_for(recipe: Recipe, fields: int) -> Architecture:
-    assert recipe.model != "auto"
-    backbone = backbone_of(recipe.model or "edcn")
-    architecture = Architecture(
-        model=recipe.model or "edcn",
-        refine=recipe.refine or ("none" if recipe.model else "frnet"),
-        # EDCN's cost grows with the square of fields * width.
-        width=recipe.width or backbone.default_width or min(max(200 // fields * 2, 4), 16),
-        first_order=(backbone.first_order or not recipe.model)
-        if recipe.first_order is None
-        else recipe.first_order,
-        network=recipe.network,
-        frnet=recipe.frnet,
-    )
-    check_architecture(architecture)
-    return architecture
-
-
 def _inputs(architecture: Architecture, fitter: Fitter) -> int:
     return len(fitter.layout.schema.fields) * min(architecture.width, 32)
 
@@ -66,14 +60,14 @@ def _is_small(architecture: Architecture, fitter: Fitter) -> bool:
 def _candidates(architecture: Architecture, fitter: Fitter, small: bool) -> dict[str, Fitter]:
     """Fitters with every unset setting filled in, the likeliest first."""
     rows = fitter.train.size
-    if not backbone_of(architecture.model).normalised:
+    if not BACKBONES[architecture.model].normalised:
         levels = {"strong": (1e-2, 20 / rows, 1e-5, 5.0), "light": (1e-2, 2 / rows, 1e-5, 1.0)}
     elif small:
         levels = {"strong": (3e-3, 1e-3, 3e-3, 20.0), "light": (3e-3, 5e-3, 3e-5, 3.0)}
     else:
         levels = {"scaled": (3e-3, min(300 / rows, 3e-3), min(200 / rows, 1e-3), 10.0)}
     given = fitter.settings.model_dump(exclude_none=True)
-    order = list(levels)[:: 1 if rows < 100_000 else -1]
+    order = list(levels) if rows < 100_000 else list(reversed(levels))
     filled = {
         level: fitter.varied(**dict(zip(_SEARCHED, levels[level], strict=True)) | given)
         for level in order
@@ -86,7 +80,9 @@ def _candidates(architecture: Architecture, fitter: Fitter, small: bool) -> dict
 def _start(architecture: Architecture, fitter: Fitter) -> ClickModel:
     if fitter.parent:
         return copy.deepcopy(fitter.parent)
-    return backbone_of(architecture.model).pretrained(architecture, fitter)
+    if first_stage := _FIRST_STAGES.get(architecture.model):
+        return first_stage(architecture, fitter)
+    return fitter.build(architecture)
 
 
 def fit_once(architecture: Architecture, fitter: Fitter) -> ClickModel:
@@ -98,11 +94,13 @@ def fit_once(architecture: Architecture, fitter: Fitter) -> ClickModel:
 
 def _refit(best: _Found) -> ClickModel:
     """Learn from the validation rows too, which in a log with times are the latest."""
-    model, fitter, epochs = best.model, best.fitter, best.history.best_epoch
+    model, fitter = best.model, best.fitter
+    epochs = best.history.best_epoch
     same_steps = fitter.varied(batch_size=fitter.batch_size)
     if epochs <= 1 or fitter.train.size > _LARGEST_REFITTED_ROWS:
         rate = (fitter.settings.learning_rate or 0) / 3
-        model, epochs = copy.deepcopy(model), 1
+        model = copy.deepcopy(model)
+        epochs = 1
         again = replace(same_steps.varied(learning_rate=rate), train=Shards.of(fitter.valid))
     else:
         again = replace(same_steps, train=fitter.train + Shards.of(fitter.valid))
@@ -115,11 +113,16 @@ def _search(
     architecture: Architecture, fitter: Fitter, small: bool = True, only: str | None = None
 ) -> _Found:
     """The best of the candidate settings."""
-    candidates, tried = _candidates(architecture, fitter, small), []
+    candidates = _candidates(architecture, fitter, small)
+    tried = []
     for level in [only] if only in candidates else candidates:
         model = _start(architecture, candidates[level])
         architecture = model.architecture  # With what its own search has selected
-        title = architecture.title + f", {level} penalties" * (len(candidates) > 1)
+        title = (
+            f"{architecture.title}, {level} penalties"
+            if len(candidates) > 1
+            else architecture.title
+        )
         tried.append(_Found(model, candidates[level], candidates[level].fit(model, title), level))
     return min(tried, key=lambda found: found.history.best_score)
 
@@ -155,7 +158,7 @@ def _taught(architecture: Architecture, fitter: Fitter, own_validation: bool) ->
     if parent := fitter.parent:
         families.append(Family(lambda *_: parent, [parent]))
     ensemble = Ensemble(families, fitter.valid)
-    rows = join_rows([*fitter.train, *[fitter.valid] * own_validation])
+    rows = join_rows([*fitter.train, fitter.valid] if own_validation else fitter.train)
     ensemble.add_rounds(rows, max(rounds, 1), fitter.seed)
     student = copy.deepcopy(served.model)
     distil(ensemble, student, rows, served.fitter)
@@ -166,8 +169,9 @@ def _taught(architecture: Architecture, fitter: Fitter, own_validation: bool) ->
 
 def fit_adaptively(architecture: Architecture, fitter: Fitter, own_validation: bool) -> Fitted:
     """With `own_validation`, the validation rows came out of the log and are learned from last."""
-    adapt, small = fitter.settings.adapt, _is_small(architecture, fitter)
-    if adapt and small and backbone_of(architecture.model).normalised:
+    adapt = fitter.settings.adapt
+    small = _is_small(architecture, fitter)
+    if adapt and small and BACKBONES[architecture.model].normalised:
         return _taught(architecture, fitter, own_validation)
     best = _search(architecture, fitter, small)
     return Fitted(_refit(best) if adapt and own_validation else best.model, best.model)

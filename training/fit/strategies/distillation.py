@@ -8,7 +8,7 @@ import numpy as np
 
 from model_store.common.compiled import Doubles
 from model_store.scoring.scorer import sigmoid
-from training.data.labels import Outcomes, join_outcomes
+from training.common.outcomes import Outcomes, join_outcomes
 from training.data.rows import Rows, Shards, join_rows
 from training.fit import distributed
 from training.fit.loop import Fitter
@@ -45,7 +45,8 @@ def _mixed_count(rows: int) -> int:
 def _blend(logits: np.ndarray, outcomes: Outcomes) -> Doubles:
     """Weights of at least zero for logits (families, rows), by coordinate descent on log loss."""
     prior = np.full(len(logits), 1 / len(logits))
-    found, weights = prior.copy(), outcomes.weights / outcomes.weights.mean()
+    found = prior.copy()
+    weights = outcomes.weights / outcomes.weights.mean()
     for _ in range(200):
         for place, own in enumerate(logits):
             predicted = sigmoid(found @ logits)
@@ -60,7 +61,8 @@ def _blend(logits: np.ndarray, outcomes: Outcomes) -> Doubles:
 
 class Ensemble:
     def __init__(self, families: list[Family], valid: Rows) -> None:
-        self.families, self._valid = families, valid
+        self.families = families
+        self._valid = valid
         self._held = [valid]  # The rows that each round's members have not seen
         self._weigh()
 
@@ -75,7 +77,9 @@ class Ensemble:
             for family in self.families
         ]
         weights = _blend(np.array(logits), join_outcomes([rows.outcomes for rows in self._held]))
-        weights = distributed.everyone(weights)[0]  # So that every process keeps the same families
+        weights = distributed.all_gather(weights)[
+            0
+        ]  # So that every process keeps the same families
         kept = weights >= _SMALLEST_WEIGHT * weights.sum()
         for family, weight in zip(self.families, weights / weights[kept].sum(), strict=True):
             family.weight = weight
@@ -110,7 +114,8 @@ class Ensemble:
 
 def _mixed(rows: Rows, fitter: Fitter) -> Rows:
     """Rows with some fields from another row, on which the teachers show more of what they know."""
-    random, schema = np.random.default_rng(fitter.seed), fitter.layout.schema
+    random = np.random.default_rng(fitter.seed)
+    schema = fitter.layout.schema
     own, other = (
         rows.take(random.integers(rows.size, size=_mixed_count(rows.size))) for _ in range(2)
     )
@@ -118,7 +123,7 @@ def _mixed(rows: Rows, fitter: Fitter) -> Rows:
     swapped = np.repeat(swapped, np.diff(schema.first_slots), axis=1)
     return own._replace(
         ids=np.where(swapped, other.ids, own.ids),
-        weights=np.where(swapped, other.weights, own.weights),
+        slot_weights=np.where(swapped, other.slot_weights, own.slot_weights),
     )
 
 

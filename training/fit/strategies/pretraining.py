@@ -1,29 +1,23 @@
 """Unsupervised pre-training for FNN and SNN (Zhang, Du and Wang, ECIR 2016)."""
 
-from collections.abc import Iterable
-from itertools import pairwise
 from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
-from training.models.layers.basic import Dropout, linear
+from model_store.bundle.details import Architecture
+from training.fit.loop import Fitter
+from training.models.click_model import ClickModel
+from training.models.fnn import FNN
+from training.models.snn import SNN
 
 _MOMENTUM = 0.9
 _WEIGHT_COST = 2e-4
 _DENSE_RATE = 0.002
 _SAMPLED_RATE = 0.02
 _CORRUPTION = 0.2
-
-
-def tanh_layers(inputs: int, widths: Iterable[int], dropout: float) -> nn.Sequential:
-    """(B, inputs) to (B,), with output weights that start at zero."""
-    layers, sizes = nn.Sequential(), [inputs, *widths]
-    for before, after in pairwise(sizes):
-        layers.extend([linear(before, after), nn.Tanh(), Dropout(dropout)])
-    output = linear(sizes[-1], 1)
-    nn.init.zeros_(output.weight)
-    return layers.extend([output, nn.Flatten(0)])
+_RBM_ROWS = 50_000
+_SAMPLED_BATCH_SIZE = 128
 
 
 @torch.no_grad()
@@ -66,16 +60,17 @@ class FieldSampler:
         nth = torch.arange(count, device=active.device)
         start = (torch.rand(size.shape, device=active.device) * spare).long()
         offsets = 1 + (start + nth * (spare // count).clamp(min=1)) % spare
-        return self.rows[
-            first + (self.places[active][..., None] - first + offsets) % size
-        ], nth < size - 1
+        places = first + (self.places[active][..., None] - first + offsets) % size
+        return self.rows[places], nth < size - 1
 
 
 class SampledLayer:
     """An RBM or denoising autoencoder over the active units and a few others of their fields."""
 
     def __init__(self, table: Tensor, bias: Tensor, sampler: FieldSampler, negatives: int) -> None:
-        self.table, self.bias, self.sampler, self.negatives = table, bias, sampler, negatives
+        self.table, self.bias = table, bias
+        self.sampler = sampler
+        self.negatives = negatives
         self.visible_bias = table.new_zeros(len(table))
         self.velocity = torch.zeros_like(table)
 
@@ -102,7 +97,8 @@ class SampledLayer:
             hidden = up(visible)
             rebuilt = down(hidden.bernoulli())
             again = up(rebuilt)
-            units, signals, bias_change = (visible, -rebuilt), (hidden, again), hidden - again
+            bias_change = hidden - again
+            units, signals = (visible, -rebuilt), (hidden, again)
         else:
             corrupted = visible * (torch.rand_like(visible) >= _CORRUPTION)
             hidden = up(corrupted)
@@ -121,3 +117,37 @@ class SampledLayer:
         self.table[touched] += velocity
         self.visible_bias.index_add_(0, rows.flatten(), (visible - rebuilt).flatten(), alpha=rate)
         self.bias += rate * bias_change.sum(0)
+
+
+def pretrain_fnn(architecture: Architecture, fitter: Fitter) -> ClickModel:
+    """Fit an FM, take its embeddings, then train each hidden layer as an RBM."""
+    plain = {"model": "fm", "refine": "none", "first_order": True, "network": {}, "frnet": {}}
+    machine = fitter.build(architecture.model_copy(update=plain))
+    fitter.fit(machine, "FM")
+    model = fitter.build(architecture)
+    backbone = model.network.backbone
+    assert isinstance(backbone, FNN)
+    with torch.no_grad():
+        model.table[:, : machine.table.shape[1]] = machine.table
+        backbone.intercept.copy_(machine.network.bias)
+        inputs = backbone.inputs(machine.embed_rows(fitter.train.sample(_RBM_ROWS)))
+        for layer in list(backbone.mlp)[:-2]:
+            if isinstance(layer, nn.Linear) and backbone.rbm_steps:
+                pretrain_dense(layer, inputs, backbone.rbm_steps)
+                inputs = layer(inputs).tanh()
+    return model
+
+
+def pretrain_snn(architecture: Architecture, fitter: Fitter) -> ClickModel:
+    """Train the first layer, which is the table, on sampled units."""
+    model = fitter.build(architecture)
+    backbone = model.network.backbone
+    assert isinstance(backbone, SNN)
+    table = model.table[:, : len(backbone.bias)].uniform_(-0.1, 0.1)
+    sampler = FieldSampler(fitter.layout.row_fields.to(table.device))
+    layer = SampledLayer(table, backbone.bias.data, sampler, backbone.negatives)
+    steps = backbone.pretraining_steps
+    active = model.heaviest_rows(fitter.train.sample(steps * _SAMPLED_BATCH_SIZE + 1))
+    for _ in range(steps):
+        layer.step(active[torch.randint(len(active), (_SAMPLED_BATCH_SIZE,))], backbone.pretraining)
+    return model

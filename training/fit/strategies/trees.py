@@ -3,8 +3,7 @@
 import numpy as np
 
 from model_store.common.compiled import Doubles
-from model_store.features.drift import telling_slots
-from training.data.rows import Rows
+from training.data.rows import Rows, magnitudes_of
 from training.fit.loop import Fitter
 
 _MAX_CATEGORIES = 64
@@ -12,25 +11,30 @@ _MAX_CATEGORIES = 64
 
 def _by_outcome(inputs: np.ndarray, rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A row whose label is a share becomes a clicked and an unclicked one."""
-    weights = np.concatenate([rows.labels, 1 - rows.labels]) * np.tile(rows.row_weights, 2)
+    weights = np.concatenate([rows.labels, 1 - rows.labels]) * np.tile(rows.sample_weights, 2)
     kept = np.flatnonzero(weights)
     return inputs[kept % rows.size], kept < rows.size, weights[kept] / weights[kept].mean()
+
+
+def _commonest(ids: np.ndarray) -> np.ndarray:
+    rows, counts = np.unique(ids, return_counts=True)
+    return np.sort(rows[np.argsort(-counts, kind="stable")[:_MAX_CATEGORIES]])
 
 
 class Trees:
     def __init__(self, fitter: Fitter) -> None:
         from sklearn.ensemble import HistGradientBoostingClassifier  # Large logs never need it.
 
-        schema, train = fitter.layout.schema, fitter.train.sample()
-        self._schema, self._slots = schema, telling_slots(schema)
-        # Each field's commonest rows get a code; the others share one.
-        self._codes = {}
-        for field, slot in zip(schema.fields, self._slots, strict=True):
-            if field.has_vocabulary or field.buckets:
-                rows, counts = np.unique(train.ids[:, slot], return_counts=True)
-                self._codes[slot] = np.sort(
-                    rows[np.argsort(-counts, kind="stable")[:_MAX_CATEGORIES]]
-                )
+        self._schema = fitter.layout.schema
+        train = fitter.train.sample()
+        # Of a field with no order, the commonest rows get a code each and the others share one.
+        self._codes = {
+            slot: _commonest(train.ids[:, slot])
+            for slot, magnitudes in zip(
+                self._schema.main_slots, magnitudes_of(train, self._schema), strict=True
+            )
+            if not magnitudes
+        }
         inputs, is_category = self._inputs(train)
         self._model = HistGradientBoostingClassifier(
             learning_rate=0.06,
@@ -50,25 +54,16 @@ class Trees:
         )
 
     def _inputs(self, rows: Rows) -> tuple[np.ndarray, list[bool]]:
+        """The trees' columns, and which of them are categories."""
         columns: list[tuple[np.ndarray, bool]] = []
-        for field, slot in zip(self._schema.fields, self._slots, strict=True):
-            ids = rows.ids[:, slot]
+        for slot, magnitudes in zip(
+            self._schema.main_slots, magnitudes_of(rows, self._schema), strict=True
+        ):
+            columns += [(values, False) for values in magnitudes]
             if slot in self._codes:
-                places = np.searchsorted(self._codes[slot], ids) % len(self._codes[slot])
-                columns.append(
-                    (np.where(self._codes[slot][places] == ids, places, _MAX_CATEGORIES), True)
-                )
-            elif field.type == "vector":
-                columns += [
-                    (weights, False)
-                    for weights in rows.weights[:, slot : slot + field.slots].T[:64]
-                ]
-            else:
-                # A knot's row plus the next one's share rises with the number.
-                columns.append((ids + 1.0 - rows.weights[:, slot], False))
-                columns += [
-                    (rows.ids[:, each], False) for each in range(slot + 2, slot + field.slots)
-                ]
+                coded, ids = self._codes[slot], rows.ids[:, slot]
+                places = np.searchsorted(coded, ids) % len(coded)
+                columns.append((np.where(coded[places] == ids, places, _MAX_CATEGORIES), True))
         return np.column_stack([values for values, _ in columns]), [kind for _, kind in columns]
 
     def logits(self, rows: Rows) -> Doubles:

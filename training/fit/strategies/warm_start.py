@@ -5,13 +5,12 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from model_store.bundle import reader as files
+from model_store.bundle import file_names
 from model_store.bundle.reader import Bundle
 from model_store.features.index import find_rows
-from model_store.recipe import Recipe
+from model_store.recipe import Recipe, recipe_of
 from training.data.prepare import Prepared
-from training.export.bundling import load_model
-from training.models.click_model import ClickModel
+from training.models.click_model import ClickModel, load_model
 
 NETWORK_SETTINGS = ("model", "refine", "width", "first_order", "network", "frnet")
 
@@ -19,8 +18,9 @@ NETWORK_SETTINGS = ("model", "refine", "width", "first_order", "network", "frnet
 def carry_over(parent: Bundle, data: Prepared) -> ClickModel:
     """The parent's model on the new vocabulary. A new value starts as the unseen row, which is
     how it was scored until now."""
-    model, schema = load_model(parent), data.schema
-    index = np.load(parent.path / files.INDEX, mmap_mode="r")
+    model = load_model(parent)
+    schema = data.schema
+    index = np.load(parent.path / file_names.INDEX, mmap_mode="r")
     owners, keys = data.vocabulary["field"].to_numpy(), data.vocabulary["key"].to_numpy()
     sources = np.array(schema.first_rows)[owners] + 1
     for field in np.unique(owners):
@@ -37,7 +37,7 @@ def warm_model(
     parent: Bundle, data: Prepared, recipe: Recipe, say: Callable[[str], None]
 ) -> ClickModel | None:
     """None if the parent's weights do not fit the new fields or network."""
-    before = parent.manifest.recipe
+    before = recipe_of(parent)
     shapes = [
         [(f.name, f.type, f.slots, f.own_rows, f.shares) for f in s.fields]
         for s in (parent.schema, data.schema)

@@ -1,13 +1,13 @@
 """Layers that several models share."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import combinations, pairwise
 
 import torch
 from torch import Tensor, nn
 
 from model_store.common.errors import UserError
-from model_store.features.schema import fold_name
+from model_store.common.names import fold_name
 from training.models.base import Shape
 
 
@@ -123,3 +123,14 @@ class Attention(nn.Module):
         weights = self.dropout((scores if self.mask is None else scores + self.mask).softmax(-1))
         mixed: Tensor = weights @ self.value(fields).reshape(self.split).transpose(1, 2)
         return mixed.transpose(1, 2).flatten(2)
+
+
+def tanh_layers(inputs: int, widths: Iterable[int], dropout: float) -> nn.Sequential:
+    """(B, inputs) to (B,), with output weights that start at zero."""
+    sizes = [inputs, *widths]
+    layers = nn.Sequential()
+    for before, after in pairwise(sizes):
+        layers.extend([linear(before, after), nn.Tanh(), Dropout(dropout)])
+    output = linear(sizes[-1], 1)
+    nn.init.zeros_(output.weight)
+    return layers.extend([output, nn.Flatten(0)])

@@ -77,61 +77,67 @@ class JointAttention(nn.Module):
 def _mix(queries: Tensor, keys: Tensor, weigh: Callable[[Tensor], Tensor]) -> Tensor:
     """Two queries for each key (B, F, width); keys are the values too. Gives (B * F, 2 * width)."""
     fields, width = int(keys.shape[1]), int(keys.shape[2])
-    scores = queries.reshape(-1, 2 * fields, width) @ keys.transpose(1, 2)
+    scores = queries.reshape(-1, 2 * fields, width) @ keys.transpose(1, 2)  # (B, 2F, F)
     return (weigh(scores) @ keys).reshape(-1, 2 * width)
 
 
 class FoldedFRNet(nn.Module):
     """The same function without broadcasts over a short axis, which ONNX Runtime does slowly.
 
-    Each embedding gets a last entry of 1. That carries the biases, and it makes the weighted sum
-    of the values return the softmax's denominator as well. So where no score can overflow, a plain
-    exp does for the softmax, at a quarter of its cost.
+    Each embedding gets a last entry of 1, so its width is e = d + 1. That entry carries the biases,
+    and it makes the weighted sum of the values return the softmax's denominator as well. So where
+    no score can overflow, a plain exp does for the softmax, at a quarter of its cost.
     """
 
     def __init__(self, trained: "FRNet", largest_norm: float) -> None:
         super().__init__()
         fields, width = self.shape = trained.shape.fields, trained.shape.width
-        one = torch.eye(width + 1, dtype=torch.float64)
-        self.extend = linear_from(one[:, :width], one[width])
-        queries, self.numerators, self.denominators = [], nn.ModuleList(), nn.ModuleList()
-        self.contexts, largest_score = nn.ModuleList(), 0.0
+        identity = torch.eye(width + 1, dtype=torch.float64)  # (e, e)
+        pad_with_zero = identity[:, :width]  # (e, d)
+        last_entry = identity[width]  # (e,)
+        copy_to_each_field = identity[:width, :width].repeat(fields, 1)  # (F * d, d)
+        self.extend = linear_from(pad_with_zero, last_entry)
+        self.numerators, self.denominators = nn.ModuleList(), nn.ModuleList()
+        self.contexts = nn.ModuleList()
+        queries = []
+        largest_score = 0.0
         for place, unit in enumerate(trained.attention.units):
-            to_queries, query_bias, to_outputs, output_bias = unit.merged()
-            queries.append(one[:, :width] @ torch.column_stack([to_queries, query_bias]))
-            own_half = torch.eye(2, dtype=torch.float64)[place][None]
-            self.numerators.append(
-                linear_from(torch.kron(own_half, torch.column_stack([to_outputs, output_bias])))
-            )
-            self.denominators.append(linear_from(torch.kron(own_half, one[width].repeat(width, 1))))
-            self.contexts.append(
-                unit.context.append(linear_from(one[:width, :width].repeat(fields, 1)))
-            )
+            to_queries, query_bias, to_outputs, output_bias = unit.merged()  # (d, d) and (d,)
+            # A query's last entry is 0, so the keys' last entry adds nothing to a score.
+            queries.append(pad_with_zero @ torch.column_stack([to_queries, query_bias]))  # (e, e)
+            # The two units' weighted sums lie side by side; each reads only its own half.
+            own_half = torch.eye(2, dtype=torch.float64)[place][None]  # (1, 2)
+            project = torch.column_stack([to_outputs, output_bias])  # (d, e)
+            self.numerators.append(linear_from(torch.kron(own_half, project)))  # (d, 2e)
+            total_weight = last_entry.repeat(width, 1)  # (d, e)
+            self.denominators.append(linear_from(torch.kron(own_half, total_weight)))  # (d, 2e)
+            self.contexts.append(unit.context.append(linear_from(copy_to_each_field)))
             longest_query = (
                 torch.linalg.matrix_norm(to_queries, 2) * largest_norm + query_bias.norm()
             )
-            largest_score = max(
-                largest_score, float((longest_query * largest_norm).nan_to_num(math.inf))
-            )
-        self.queries = linear_from(torch.cat(queries))
+            score_bound = float((longest_query * largest_norm).nan_to_num(math.inf))
+            largest_score = max(largest_score, score_bound)
+        self.queries = linear_from(torch.cat(queries))  # (2e, e)
         self.bounded = largest_score < _SAFE_SCORE
-        self.level = (
-            linear_from(one.new_ones(width, width)) if trained.vector_level else nn.Identity()
-        )
+        sum_into_each_entry = identity.new_ones(width, width)  # (d, d)
+        self.level = linear_from(sum_into_each_entry) if trained.vector_level else nn.Identity()
 
     def forward(self, embeddings: Tensor) -> Tensor:
         fields, width = self.shape
-        rows, flat = embeddings.reshape(-1, width), embeddings.reshape(-1, fields * width)
-        extended = self.extend(rows)
+        rows = embeddings.reshape(-1, width)  # (B * F, d)
+        flat = embeddings.reshape(-1, fields * width)  # (B, F * d)
+        extended = self.extend(rows)  # (B * F, e)
+        queries = self.queries(extended)  # (B * F, 2e)
+        keys = extended.reshape(-1, fields, width + 1)  # (B, F, e)
         weigh = torch.exp if self.bounded else lambda scores: scores.softmax(-1)
-        mixed = _mix(self.queries(extended), extended.reshape(-1, fields, width + 1), weigh)
-        complement, weights = (
-            numerator(mixed) / denominator(mixed) * context(flat).reshape(-1, width)
-            for numerator, denominator, context in zip(
-                self.numerators, self.denominators, self.contexts, strict=True
-            )
+        mixed = _mix(queries, keys, weigh)  # (B * F, 2e)
+        units = zip(self.numerators, self.denominators, self.contexts, strict=True)
+        complement, selection = (
+            numerator(mixed) / denominator(mixed) * context(flat).reshape(-1, width)  # (B * F, d)
+            for numerator, denominator, context in units
         )
-        return _blend(rows, complement, self.level(weights).sigmoid()).reshape(-1, fields, width)
+        gate = self.level(selection).sigmoid()  # (B * F, d)
+        return _blend(rows, complement, gate).reshape(-1, fields, width)  # (B, F, d)
 
 
 def _blend(embeddings: Tensor, complement: Tensor, gate: Tensor) -> Tensor:
@@ -152,7 +158,8 @@ class FRNet(nn.Module):
         neutral_start: bool = True,
     ) -> None:
         super().__init__()
-        self.shape, self.vector_level = shape, vector_level
+        self.shape = shape
+        self.vector_level = vector_level
         self.complement, self.selector = (
             Unit(shape, attention or shape.width, hidden, layers, dropout) for _ in range(2)
         )
@@ -170,9 +177,9 @@ class FRNet(nn.Module):
             vectors * unit.context(embeddings.flatten(1))[:, None]
             for vectors, unit in zip(attended, (self.complement, self.selector), strict=True)
         )
-        return complement, (
-            weights.sum(2, keepdim=True) if self.vector_level else weights
-        ).sigmoid()
+        if self.vector_level:
+            weights = weights.sum(2, keepdim=True)
+        return complement, weights.sigmoid()
 
     def forward(self, embeddings: Tensor) -> Tensor:
         return _blend(embeddings, *self.extract(embeddings))

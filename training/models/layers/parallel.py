@@ -23,7 +23,8 @@ class FieldGates(nn.Module):
     def __init__(self, shape: Shape, temperature: float) -> None:
         super().__init__()
         self.logits = nn.Parameter(torch.ones(shape.fields))
-        self.temperature, self.width = temperature, shape.width
+        self.temperature = temperature
+        self.width = shape.width
 
     def gates(self) -> Tensor:
         return (self.logits / self.temperature).softmax(0).repeat_interleave(self.width)

@@ -1,0 +1,48 @@
+"""What a bundle says about itself."""
+
+from datetime import datetime
+from typing import Any
+
+from model_store.common.data_models import Stored
+
+# Raised only for a change that an earlier release cannot ignore. New keys and files need none.
+FORMAT = 1
+Metrics = dict[str, Any]
+
+
+class Calibration(Stored):
+    """The served logit is scale * (the graph's logit) + shift."""
+
+    scale: float
+    shift: float
+
+
+class Lineage(Stored):
+    """What this version and its ancestors have seen, so that a gate can find rows they have not."""
+
+    parent: str | None = None
+    hashed_columns: list[str]
+    reserved: bool
+    seen_until: float | None = None
+
+
+class Manifest(Stored):
+    format: int = FORMAT
+    created: datetime
+    synthetic: bool = False
+    job: str | None = None
+    model: str
+    # Serving never looks into the recipe or the details; see `recipe_of` and `Bundle.details`.
+    recipe: dict[str, Any]
+    lineage: Lineage
+    fingerprint: str
+    calibration: Calibration
+    metrics: dict[str, Metrics]
+    details: dict[str, Any] = {}
+    checksums: dict[str, str] = {}
+
+
+class Probes(Stored):
+    records: list[dict[str, Any]]
+    probabilities: list[float]
+    int8_probabilities: list[float] | None = None

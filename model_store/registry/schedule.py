@@ -1,0 +1,26 @@
+"""Retraining on joined feedback at intervals."""
+
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from model_store.common.data_models import Strict
+from model_store.registry.paths import StorePaths
+
+LastSeconds = Annotated[
+    float | None, Field(gt=0, le=1e9, description="Use only feedback this recent")
+]
+
+
+class Schedule(Strict):
+    every_seconds: float = Field(ge=1, le=1e9)
+    min_new_rows: int = Field(1000, ge=1)
+    last_seconds: LastSeconds = None
+    settings: dict[str, Any] = {}
+
+
+def read_schedule(paths: StorePaths) -> Schedule | None:
+    try:
+        return Schedule.model_validate_json(paths.schedule.read_bytes(), extra="ignore")
+    except FileNotFoundError:
+        return None

@@ -1,0 +1,72 @@
+import gzip
+import signal
+
+import numpy as np
+import pyarrow.csv
+
+from harness.processes import CTRSERVE, Process, wait_for
+from harness.server import Server
+from tests.helpers import queue_retrain
+
+
+def test_upload_retrain_gate_swap_and_roll_back_over_http(store, next_day, records, tmp_path):
+    with Server(store.root, job_worker=True) as server:
+        job = server.wait_for_job(
+            queue_retrain(server, gzip.compress(next_day.read_bytes()))["job_id"]
+        )
+        assert (job["state"], job["version"], job["activated"]) == ("succeeded", "v3", True), job
+        assert job["gate"]["figures"]["logloss_change_interval"][1] < 0
+        assert job["worker_alive"]
+        assert "weights of v1" in job["log"]
+        assert job["progress"]["step"] > 0
+        assert server.predict(records)["version"] == "v3"
+
+        table = pyarrow.csv.read_csv(next_day)
+        shuffled = table.set_column(
+            0, "click", [np.random.default_rng(0).permutation(table["click"])]
+        )
+        pyarrow.csv.write_csv(shuffled, tmp_path / "shuffled.csv")
+        job = server.wait_for_job(
+            queue_retrain(server, (tmp_path / "shuffled.csv").read_bytes())["job_id"]
+        )
+        assert (job["state"], job["activated"]) == ("succeeded", False)
+        assert "check the labels" in job["reason"]
+        assert server.predict(records)["version"] == "v3"
+
+        assert server.admin.post("/models/v4/activate").json()["active"] == "v4"
+        assert [server.admin.post("/rollback").json()["active"] for _ in range(2)] == ["v3", "v1"]
+        assert server.metric("jobs", state="succeeded") == 2
+
+
+def test_jobs_wait_for_a_worker_and_end_cleanly_however_it_ends(store, next_day):
+    endless = {"fit": {"epochs": 10_000, "patience": 10_000}}
+
+    def training_process(worker):
+        return wait_for(lambda: next((p for p in worker.family() if p.nice() == 19), None))
+
+    with Server(store.root) as server:
+        dropped, *queued = [
+            queue_retrain(server, next_day.read_bytes(), **endless) for _ in range(5)
+        ]
+        assert "No worker is alive" in dropped["reason"]
+        assert server.admin.delete(f"/jobs/{dropped['job_id']}").json()["state"] == "cancelled"
+    stopped, killed, orphaned, last = (job["job_id"] for job in queued)
+    command = [*CTRSERVE, "worker", "--store", store.root]
+    with Server(store.root) as server:
+        with Process(command) as worker:
+            training_process(worker)
+            worker.process.terminate()
+            assert worker.process.wait(30) == 0
+            assert server.admin.get(f"/jobs/{stopped}").json()["state"] == "queued"
+        with Process(command) as worker:
+            cancelled = training_process(worker)
+            server.admin.delete(f"/jobs/{stopped}").raise_for_status()
+            wait_for(lambda: not cancelled.is_running())
+            training_process(worker).kill()
+            assert "killed by SIGKILL" in server.wait_for_job(killed, ["failed"])["reason"]
+            orphan = training_process(worker)
+            worker.process.send_signal(signal.SIGKILL)
+            assert "worker stopped" in server.wait_for_job(orphaned, ["failed"])["reason"]
+            wait_for(lambda: not orphan.is_running() or orphan.status() == "zombie")
+        assert server.admin.get(f"/jobs/{last}").json()["state"] == "queued"
+    assert store.versions() == ["v1", "v2"]

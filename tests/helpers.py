@@ -1,0 +1,143 @@
+"""Running commands, and writing logs, for the tests."""
+
+import csv
+import io
+import json
+import shutil
+import signal
+import socket
+from contextlib import ExitStack
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import tomli_w
+from click.testing import CliRunner
+
+from ctrserve.cli import commands
+from model_store.bundle import file_names
+from model_store.features.cells import values
+from model_store.features.cells.from_json import values_to_cells
+from model_store.features.schema import make_field
+from model_store.registry.jobs import Jobs, RetrainRequest
+from model_store.registry.store import Store
+from training.jobs import job as job_module
+from training.models.base import Shape
+
+QUICK = {"adapt": False, "epochs": 3, "batch_size": 256}
+
+
+def ctrserve(*arguments):
+    """Run a command in this process. A `UserError` comes through as it is."""
+    result = CliRunner().invoke(commands, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result
+
+
+def train(log, store, *arguments, fit=None, **config):
+    """A quick `ctrserve train`; keywords go into its config."""
+    path = store.parent / "config.toml"
+    path.write_text(tomli_w.dumps({"fit": QUICK | (fit or {}), **config}))
+    return json.loads(
+        ctrserve("train", log, "--store", store, "--config", path, "--json", *arguments).stdout
+    )
+
+
+def score(log, store, *arguments):
+    rows = csv.DictReader(io.StringIO(ctrserve("score", log, "--store", store, *arguments).stdout))
+    return np.array([float(row["probability"]) for row in rows])
+
+
+def write_json_lines(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return path
+
+
+def records_of(table):
+    return table.drop_columns("click").to_pylist()
+
+
+def category_key(value):
+    keys, _, status = values_to_cells([value]).read(values.AS_CATEGORY)
+    assert status[0, 0] == values.KNOWN
+    return int(keys[0, 0])
+
+
+def shape_of(fields, width):
+    return Shape(tuple(f"f{n}" for n in range(fields)), width)
+
+
+def queue_retrain(server, content, **settings):
+    dataset = server.admin.post("/datasets", content=content).raise_for_status().json()["dataset"]
+    reply = server.admin.post("/retrain", json={"dataset": dataset, **settings})
+    assert reply.status_code == 202, reply.text
+    return reply.json()
+
+
+def run_here(store, path, **settings):
+    """A job in this process, as the worker's child runs it."""
+    from model_store.common.files import locked
+
+    jobs = Jobs(store)
+    job_id = jobs.submit(RetrainRequest(files=[path.name], **settings)).job_id
+    with locked(store.paths.job_lease(job_id)):
+        with jobs.editing(job_id) as job:
+            job.state = "running"
+        job_module.run_job(store, job_id, path.parent, "cpu")
+    return jobs.get(job_id)
+
+
+def copy_version(store, source="v1"):
+    with store.workspace() as folder:
+        return store.publish(shutil.copytree(store.bundle(source).path, folder / "bundle"))
+
+
+def write_parquet(path, table):
+    pq.write_table(table, path)
+    return path
+
+
+def weights_of(store, version):
+    checksums = Store(store).bundle(version).manifest.checksums
+    return checksums[file_names.EMBEDDINGS], checksums[file_names.WEIGHTS]
+
+
+def field_of(name, kind, **how):
+    return make_field({"name": name, "type": kind, **how})
+
+
+ARROW = {"Content-Type": "application/vnd.apache.arrow.stream"}
+
+
+def arrow_body(table, compression=None):
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(
+        sink, table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)
+    ) as writer:
+        writer.write(table)
+    return sink.getvalue().to_pybytes()
+
+
+def http_bytes(body, headers):
+    headers = {"Host": "test", "Connection": "close", "Content-Length": len(body)} | headers
+    lines = ["POST /predict HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
+    return "\r\n".join([*lines, "", ""]).encode() + body
+
+
+def request_bytes(records):
+    return http_bytes(json.dumps({"records": records}).encode(), {})
+
+
+def send_at_once(server, requests):
+    """The raw replies. The server is paused meanwhile, so it finds all the requests waiting."""
+    requests = list(requests)
+    with ExitStack() as stack:
+        address = "127.0.0.1", server.port
+        connections = [stack.enter_context(socket.create_connection(address)) for _ in requests]
+        for _ in range(3):  # Turns of its loop, in which it accepts them all
+            server.client.get("/healthz")
+        server.process.send_signal(signal.SIGSTOP)
+        for connection, request in zip(connections, requests, strict=True):
+            connection.sendall(request)
+        server.process.send_signal(signal.SIGCONT)
+        return [connection.makefile("rb").read() for connection in connections]

@@ -1,0 +1,75 @@
+"""Each version's accuracy on the recently joined rows."""
+
+from datetime import UTC, datetime
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from model_store.feedback.accuracy import Accuracy, Estimate, LiveAccuracy
+from model_store.feedback.joined import read_joined
+from model_store.registry.paths import StorePaths
+from training.common import metrics
+from training.common.outcomes import Outcomes
+
+_MAX_ROWS = 500_000
+_SCORES = ["version", "role", "probability"]
+
+
+def _accuracy(version: str, role: str, probabilities: np.ndarray, clicked: np.ndarray) -> Accuracy:
+    outcomes = Outcomes(clicked.astype(float), np.ones(len(clicked)))
+    summary = metrics.summarise(probabilities, outcomes)
+
+    def estimate(name: str, interval: tuple[float, float] | None) -> Estimate | None:
+        value = summary[name]
+        return (
+            None
+            if value is None or not interval
+            else Estimate(value=value, low=interval[0], high=interval[1])
+        )
+
+    loss = estimate(
+        "logloss",
+        metrics.ratio_interval(metrics.losses(probabilities, outcomes.labels), outcomes.weights),
+    )
+    assert loss
+    return Accuracy(
+        version=version,
+        role=role,
+        impressions=len(clicked),
+        clicks=int(clicked.sum()),
+        logloss=loss,
+        auc=estimate("auc", metrics.auc_interval(probabilities, outcomes)),
+        predicted_over_observed=estimate(
+            "predicted_over_observed", metrics.ratio_interval(probabilities, outcomes.labels)
+        ),
+        reliability=metrics.reliability(probabilities, outcomes),
+    )
+
+
+def measure_accuracy(paths: StorePaths, since: float) -> LiveAccuracy:
+    compared = [f"compared_{name}" for name in _SCORES]
+    tables: list[pa.Table] = []
+    for table in read_joined(paths, since, ["time", "clicked", *_SCORES, *compared]):
+        second = table.select(["clicked", *compared]).rename_columns(["clicked", *_SCORES])
+        tables.append(pa.concat_tables([table.select(second.column_names), second.drop_null()]))
+        while sum(map(len, tables[1:])) > _MAX_ROWS:
+            del tables[0]
+    live = LiveAccuracy(updated=datetime.now(UTC))
+    if tables:
+        table = pa.concat_tables(tables)
+        for pair in (
+            table.group_by(["version", "role"], use_threads=False).aggregate([]).to_pylist()
+        ):
+            rows = table.filter(
+                (pc.field("version") == pair["version"]) & (pc.field("role") == pair["role"])
+            )
+            live.versions.append(
+                _accuracy(
+                    pair["version"],
+                    pair["role"],
+                    rows["probability"].to_numpy(),
+                    rows["clicked"].to_numpy(),
+                )
+            )
+    return live
