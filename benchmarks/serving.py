@@ -10,7 +10,7 @@ import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
 from benchmarks import common
-from benchmarks.plain_export import export_plainly
+from benchmarks.peers.plain_export import export_plainly
 from harness.processes import Process, free_port
 from harness.server import Server
 from model_store.features.requests import encode_records

@@ -48,7 +48,10 @@ def _documented_key(name: str) -> list[Any]:
 
 
 def _add_routes(api: FastAPI, worker: Worker) -> None:
-    settings, store, engine, watcher = worker.settings, worker.store, worker.engine, worker.watcher
+    settings = worker.settings
+    store = worker.store
+    engine = worker.engine
+    watcher = worker.watcher
     key = _documented_key("API key") if settings.api_key else []
     for router in (
         predict.routes(engine),

@@ -93,7 +93,8 @@ def build_bundle(
         and lineage.parent
         and (parent := warm_model(inputs.baseline, data, recipe, progress.say))
     ):
-        fitter.parent, architecture = parent.to(device), parent.architecture
+        fitter.parent = parent.to(device)
+        architecture = parent.architecture
     else:
         lineage.parent = None
     fitted = fit_adaptively(architecture, fitter, data.own_validation)

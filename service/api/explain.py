@@ -28,7 +28,8 @@ def _without_each_field(scorer: Scorer, encoded: Encoded, record: int) -> Double
         np.repeat(array[record : record + 1], len(schema.fields) + 1, 0) for array in encoded
     )
     for field, place in zip(schema.fields, schema.places, strict=True):
-        copy, slots = place.column + 1, slice(place.first_slot, place.first_slot + field.slots)
+        copy = place.column + 1
+        slots = slice(place.first_slot, place.first_slot + field.slots)
         copies.ids[copy, slots] = place.missing_row
         copies.slot_weights[copy, slots] = 0
         copies.slot_weights[copy, place.first_slot] = 1

@@ -145,7 +145,8 @@ def encode_reply(probabilities: Doubles, positions: Ints | None, metadata: dict[
     columns: dict[str, np.ndarray] = {"probability": probabilities}
     if positions is not None:
         columns = {"position": positions, "probability": probabilities[positions]}
-    table, sink = pa.table(columns, metadata=metadata), pa.BufferOutputStream()
+    table = pa.table(columns, metadata=metadata)
+    sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write(table)
     return bytes(sink.getvalue())

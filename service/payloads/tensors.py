@@ -50,7 +50,8 @@ class Inference(msgspec.Struct):
 def _unpack(tensor: _Input, raw: memoryview) -> list[Any]:
     if tensor.datatype != "BYTES":
         return list(np.frombuffer(raw, _DTYPES[tensor.datatype]).tolist())
-    texts, position = [], 0
+    texts = []
+    position = 0
     while position < len(raw):
         end = position + 4 + struct.unpack_from("<I", raw, position)[0]
         if end > len(raw):

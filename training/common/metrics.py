@@ -19,7 +19,8 @@ def _group_aucs(scores: Doubles, outcomes: Outcomes, groups: np.ndarray) -> tupl
     ties = np.flatnonzero(new_group | np.concatenate([[True], scores[1:] != scores[:-1]]))
     clicks = np.add.reduceat((outcomes.labels * outcomes.weights)[order], ties)
     others = np.add.reduceat(((1 - outcomes.labels) * outcomes.weights)[order], ties)
-    firsts, group = np.flatnonzero(new_group[ties]), np.cumsum(new_group[ties]) - 1
+    firsts = np.flatnonzero(new_group[ties])
+    group = np.cumsum(new_group[ties]) - 1
     below = np.cumsum(others) - others
     wins = np.add.reduceat(clicks * (below - below[firsts][group] + others / 2), firsts)
     clicks, others = np.add.reduceat(clicks, firsts), np.add.reduceat(others, firsts)

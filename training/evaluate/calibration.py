@@ -48,7 +48,8 @@ def calibrate(
     """`held` is the validation rows scored by a model that has not learned from them, and sets the
     scale. `valid` and `train` are scored by the final model, and set the shift."""
     centre, chance = _centre(*held)
-    prior, precision = np.array([1.0, centre]), np.array([_SCALE_SPREAD**-2, 1e-3])
+    prior = np.array([1.0, centre])
+    precision = np.array([_SCALE_SPREAD**-2, 1e-3])
     scale = max(_newton(held[0] - centre, held[1], prior, precision)[0], _SMALLEST_SCALE)
     expected = _shift(*train, scale)
     gap = _shift(*valid, scale) - expected

@@ -43,7 +43,8 @@ def with_model(recipe: Recipe, name: str) -> Recipe:
 
 
 def _trial(recipe: Recipe, fitter: Fitter) -> Trial:
-    schema, valid = fitter.layout.schema, fitter.valid
+    schema = fitter.layout.schema
+    valid = fitter.valid
     model = fit_once(architecture_for(recipe, len(schema.fields)), fitter)
     cut_short = time.monotonic() > fitter.deadline
     probabilities = sigmoid(model.logits(valid))

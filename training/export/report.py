@@ -11,7 +11,11 @@ from model_store.bundle.details import Details
 from model_store.bundle.manifest import Manifest
 from model_store.features.schema import Schema
 
-_WIDTH, _HEIGHT, _LEFT, _BOTTOM, _MARGIN = 460, 260, 52, 38, 12
+_WIDTH = 460
+_HEIGHT = 260
+_LEFT = 52
+_BOTTOM = 38
+_MARGIN = 12
 Points = list[tuple[float, float]]
 
 

@@ -158,7 +158,8 @@ class Fitter:
 
     def _validate(self, model: ClickModel, history: History, started: float) -> float:
         """The monitored figure, of which less is better."""
-        logits, outcomes = model.logits(self.valid), self.valid.outcomes
+        logits = model.logits(self.valid)
+        outcomes = self.valid.outcomes
         if not np.isfinite(logits).all():
             if not history.curve:
                 raise UserError("Training diverged. Lower [fit] learning_rate.")

@@ -20,11 +20,9 @@ def _sum_by_row(
     sums = np.zeros((rows, width), np.float32)
     for record in range(ids.shape[0]):
         for slot in range(ids.shape[1]):
-            row, weight, first = (
-                ids[record, slot],
-                slot_weights[record, slot],
-                slot_fields[slot] * width,
-            )
+            row = ids[record, slot]
+            weight = slot_weights[record, slot]
+            first = slot_fields[slot] * width
             for column in range(width):
                 sums[row, column] += weight * gradients[record, first + column]
     return sums
@@ -63,7 +61,8 @@ def _distinct(ids: IdMatrix) -> tuple[Ints, IdMatrix]:
             while entries[entry] >= 0 and distinct[entries[entry]] != row:
                 entry = (entry + 1) & (size - 1)
             if entries[entry] < 0:
-                entries[entry], distinct[count] = count, row
+                entries[entry] = count
+                distinct[count] = row
                 count += 1
             places[record, slot] = entries[entry]
     return distinct[:count], places

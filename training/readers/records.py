@@ -72,7 +72,9 @@ def _read(source: Source, parse: Callable[[str], Record], *, weighted: bool) -> 
             size += len(line)
             if size >= MAX_LINE_BYTES:
                 yield batch()
-                records, lines, size = [], [], 0
+                records = []
+                lines = []
+                size = 0
     if records:
         yield batch()
 

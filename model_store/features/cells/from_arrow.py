@@ -46,7 +46,8 @@ def cells_of(columns: Sequence[pa.Array]) -> Cells:
     """From text columns, in which a null is a key that the record left out."""
     starts = np.empty((len(columns), len(columns[0])), np.int64)
     ends = np.empty_like(starts)
-    texts, size = [], 0
+    texts = []
+    size = 0
     for position, column in enumerate(columns):
         _, offset_buffer, text_buffer = column.buffers()
         offsets = np.frombuffer(offset_buffer, np.int32, len(column) + 1, 4 * column.offset)

@@ -27,11 +27,14 @@ def _split(
     item_ends = np.zeros_like(item_starts)
     counts = np.zeros(len(starts), np.int64)
     for row in range(len(starts)):
-        start, end, separator = starts[row, 0], ends[row, 0], delimiter
+        start = starts[row, 0]
+        end = ends[row, 0]
+        separator = delimiter
         if start < 0:
             continue
         if start < end and data[start] == ARRAY_MARK:
-            start, separator = start + 1, ITEM_BREAK
+            start = start + 1
+            separator = ITEM_BREAK
         blank = True
         for position in range(end - 1, start - 2, -1):
             if position >= start and data[position] != separator:
@@ -42,7 +45,8 @@ def _split(
                 if counts[row] <= length:
                     item_starts[row, length - counts[row]] = position + 1
                     item_ends[row, length - counts[row]] = end
-            end, blank = position, True
+            end = position
+            blank = True
     return item_starts, item_ends, counts
 
 

@@ -101,7 +101,9 @@ def join_cells(pieces: Sequence[Cells]) -> Cells:
     """The pieces' rows, one after another."""
     if len(pieces) == 1:
         return pieces[0]
-    starts, ends, shift = [], [], 0
+    starts = []
+    ends = []
+    shift = 0
     for piece in pieces:
         starts.append(np.where(piece.starts < 0, piece.starts, piece.starts + shift))
         ends.append(piece.ends + shift)
@@ -142,7 +144,10 @@ def _parse_number(data: Bytes, position: int, end: int) -> float:
     sign = -1.0 if data[position] == _MINUS else 1.0
     if data[position] == _MINUS or data[position] == _PLUS:
         position += 1
-    mantissa, power, digits, after_dot = 0, 0, 0, False
+    mantissa = 0
+    power = 0
+    digits = 0
+    after_dot = False
     first = position
     while position < end:
         byte = data[position]
@@ -233,7 +238,9 @@ def read_cells(
     status = np.zeros(starts.shape, np.uint8)
     for row in range(starts.shape[0]):
         for column in range(starts.shape[1]):
-            start, end, rule = starts[row, column], ends[row, column], rules[column]
+            start = starts[row, column]
+            end = ends[row, column]
+            rule = rules[column]
             if start < 0:
                 status[row, column] = -start
                 continue
@@ -256,9 +263,11 @@ def read_cells(
                     keys[row, column] = _category_key(data, start, end)
             elif not sequence:
                 if rule == AS_NUMBER:
-                    number, problem = _parse_number(data, start, end), NOT_A_NUMBER
+                    number = _parse_number(data, start, end)
+                    problem = NOT_A_NUMBER
                 else:
-                    number, problem = _parse_boolean(data, start, end), NOT_A_BOOLEAN
+                    number = _parse_boolean(data, start, end)
+                    problem = NOT_A_BOOLEAN
                 numbers[row, column] = number
                 if np.isnan(number):
                     gap = _short_word(data, start, end) in _NO_NUMBER

@@ -39,7 +39,8 @@ def _rate_jumps(clicks: Doubles, counts: np.ndarray) -> bool:
 def _rate_trends(clicks: Doubles, counts: np.ndarray) -> bool:
     """Whether the click rate differs between eighths of the range by more than within them."""
     bins = np.unique((np.cumsum(counts) - counts) * 8 // counts.sum(), return_inverse=True)[1]
-    rate, sizes = clicks.sum() / counts.sum(), np.bincount(bins, counts)
+    rate = clicks.sum() / counts.sum()
+    sizes = np.bincount(bins, counts)
     between = ((np.bincount(bins, clicks) - rate * sizes) ** 2 / sizes).sum()
     return bool(between > rate * (1 - rate) * (len(sizes) + _SIGNIFICANT * (2 * len(sizes)) ** 0.5))
 

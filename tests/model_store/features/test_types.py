@@ -121,4 +121,19 @@ def test_a_record_encodes_the_same_from_every_format(records, tmp_path_factory):
         (batch,) = read_batches([path])
         found = encode_batch(encoder, batch)
         np.testing.assert_array_equal(found.ids, wanted.ids, path.name)
-        np.testing.assert_allclose(found.weights, wanted.weights, atol=1e-6, err_msg=path.name)
+        np.testing.assert_allclose(
+            found.slot_weights, wanted.slot_weights, atol=1e-6, err_msg=path.name
+        )
+
+
+def test_the_record_that_the_architecture_page_traces():
+    fields = [
+        field_of("price", "number", knots=[1, 5, 20, 80]),
+        field_of("user_id", "category"),
+        field_of("tags", "list", length=3),
+    ]
+    keys = np.array([category_key(7), category_key("red")], np.uint64)
+    encoder = Encoder(Schema(label="y", fields=fields), build_index(keys, np.array([1, 2]), 9))
+    encoded = encode_records(encoder, [{"user_id": 7, "price": 9.5, "tags": ["new", "red"]}])
+    assert encoded.ids.tolist() == [[2, 3, 9, 8, 8, 10]]
+    assert encoded.slot_weights[0] == pytest.approx([0.54, 0.46, 1, 0, 0.5, 0.5], abs=0.005)

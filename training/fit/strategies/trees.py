@@ -61,7 +61,8 @@ class Trees:
         ):
             columns += [(values, False) for values in magnitudes]
             if slot in self._codes:
-                coded, ids = self._codes[slot], rows.ids[:, slot]
+                coded = self._codes[slot]
+                ids = rows.ids[:, slot]
                 places = np.searchsorted(coded, ids) % len(coded)
                 columns.append((np.where(coded[places] == ids, places, _MAX_CATEGORIES), True))
         return np.column_stack([values for values, _ in columns]), [kind for _, kind in columns]

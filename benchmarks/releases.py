@@ -1,0 +1,79 @@
+"""This checkout beside another one, such as the last release, at serving and at training."""
+
+import tempfile
+from contextlib import ExitStack
+from pathlib import Path
+from statistics import median
+
+from benchmarks import common
+from benchmarks.serving import WORKLOADS
+from harness.processes import CTRSERVE
+from harness.server import Server
+from training.synthetic import shop
+
+
+def checkouts(options):
+    """What goes before a command to run each one's code."""
+    folders = {"other": options.other.absolute(), "this": common.HERE.parent}
+    return {name: ["env", "-C", path, f"PYTHONPATH={path}"] for name, path in folders.items()}
+
+
+def print_ratios(title, runs, form):
+    rows = []
+    for workload, found in runs.items():
+        other, this = (median(found[name]) for name in ("other", "this"))
+        rows.append([workload, format(other, form), format(this, form), f"{this / other:.3f}"])
+    common.print_table(title, ["", "Other", "This", "This over other"], rows)
+
+
+def serving(options):
+    store = common.served_store(options.work)
+    bodies = {
+        workload: common.write_bodies(
+            options.work / f"bodies-{place}-False", common.requests_of(size, with_context)
+        )
+        for place, (workload, (size, with_context, _)) in enumerate(WORKLOADS.items())
+    }
+    runs = {workload: {"other": [], "this": []} for workload in WORKLOADS}
+    for _ in range(options.rounds):
+        with ExitStack() as stack:  # New processes each round, since one's memory layout matters.
+            servers = {
+                name: stack.enter_context(Server(store.root, prefix=[*common.SERVER_CORE, *prefix]))
+                for name, prefix in checkouts(options).items()
+            }
+            for server in servers.values():
+                common.load(server.url + "/predict", bodies[next(iter(WORKLOADS))], 8, 1)
+                common.pause(server)
+            for workload, (*_, connections) in WORKLOADS.items():
+                for name, server in servers.items():
+                    with common.resumed(server):
+                        url = server.url + "/predict"
+                        found = common.load(url, bodies[workload], connections, options.seconds)
+                    assert not found["failed"] + found["shed"]
+                    runs[workload][name].append(found["rate"])
+    print_ratios("Requests a second", runs, ",.0f")
+
+
+def training(options):
+    config = common.write_config(options.work / "one-epoch.toml", common.ONE_EPOCH)
+    large = common.synthetic_log(options.work, 500_000)
+    small = common.synthetic_log(options.work, 10_000, world=shop(), name="shop")
+    workloads = {
+        "An epoch of 500,000 rows": [large, "--config", config],
+        "The default recipe on 10,000 rows": [small],
+    }
+    runs = {workload: {"other": [], "this": []} for workload in workloads}
+    for _ in range(options.rounds):
+        for workload, arguments in workloads.items():
+            for name, prefix in checkouts(options).items():
+                with tempfile.TemporaryDirectory(dir=options.work) as store:
+                    done = common.run(*prefix, *CTRSERVE, "train", *arguments, "--store", store)
+                runs[workload][name].append(done.seconds)
+    print_ratios("Seconds from file to model", runs, ".1f")
+
+
+if __name__ == "__main__":
+    parts = {"serving": serving, "training": training}
+    options = common.arguments(__doc__, parts, other=Path, seconds=2, rounds=5)
+    for part in options.only:
+        parts[part](options)
