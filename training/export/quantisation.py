@@ -1,7 +1,7 @@
 """Static int8 for a graph's large matrix products. No batch can move the scales.
 
-ONNX Runtime's `quantize_static` gives a product's whole input one range. A range for each column, as
-here, halves the error at the same speed: 0.026 logits against 0.051 on the benchmarks' EDCN + FRNet.
+ONNX Runtime's `quantize_static` gives a product's whole input one range. A range for each column,
+as here, halves the error at the same speed: 0.026 logits against 0.051 on the benchmarks' model.
 """
 
 from collections.abc import Iterator
