@@ -1,9 +1,11 @@
 """Results as the terminal shows them."""
 
 from collections.abc import Mapping
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from model_store.common.text_tables import format_table
+from model_store.common.text import format_table
+from model_store.registry.state import Serving
 
 if TYPE_CHECKING:
     from training.evaluate.comparison import Trial
@@ -17,21 +19,104 @@ _FIGURES = {
 }
 
 
-def figure(value: float | None) -> str:
-    return "-" if value is None else f"{value:.4f}"
+def figure(figures: Mapping[str, Any], key: str) -> str:
+    """With its 95% interval, unless there are too few clicks for one."""
+    value, interval = figures.get(key), figures.get(f"{key}_interval")
+    if value is None:
+        return "-"
+    if not interval or figures.get("too_few"):
+        return f"{value:.4f}"
+    return f"{value:.4f} ({interval[0]:.3f} to {interval[1]:.3f})"
+
+
+def _caveats(figures: Mapping[str, Any]) -> list[str]:
+    caveats = []
+    if figures.get("too_few"):
+        caveats.append("too few clicks to tell")
+    if figures.get("estimate"):
+        caveats.append("an estimate, from before it learned these rows")
+    if learned := figures.get("learned_rows"):
+        caveats.append(f"it has learned {learned:,} of these rows, which flatters it")
+    return caveats
 
 
 def format_metrics(metrics: Mapping[str, Mapping[str, Any]]) -> str:
     keys = [key for key in _FIGURES if any(key in figures for figures in metrics.values())]
+    rows = [["", "rows", "clicks", *(_FIGURES[key] for key in keys)]]
+    notes = []
+    for name, figures in metrics.items():
+        counts = f"{figures['rows']:,}", f"{figures['clicks']:,.0f}"
+        rows.append([name, *counts, *(figure(figures, key) for key in keys)])
+        notes += [f"{name}: {caveat}." for caveat in _caveats(figures)]
+    return "\n".join([format_table(rows), *notes])
+
+
+def _change(figures: Mapping[str, Any]) -> str:
+    low, high = figures["logloss_change_interval"]
+    return f"{figures['logloss_change']:+.2%} ({low:+.2%} to {high:+.2%})"
+
+
+def format_difference(found: Mapping[str, Any]) -> str:
+    pair = f"{found['version']} against {found['compared_with']}"
+    rows = f"the {found['rows']:,} rows that neither has learned"
+    if found["too_few"]:
+        return f"{pair}: too few to tell; {rows} have {found['clicked_rows']:,} clicks."
+    return f"{pair}: log loss {_change(found)}, on {rows}."
+
+
+def _against(gate: Mapping[str, Any] | None) -> str:
+    if not gate or not gate["verdict"]:
+        return ""
+    if not gate["figures"]:
+        return f"{gate['verdict']} against {gate['compared_with']}"
+    return f"{gate['verdict']} against {gate['compared_with']}: {_change(gate['figures'])}"
+
+
+def format_versions(summaries: list[dict[str, Any]], serving: Serving) -> str:
+    roles = {version: role for role, version in reversed(serving.roles.items())}
     rows = [
-        [name, f"{figures['rows']:,}", *(figure(figures.get(key)) for key in keys)]
-        for name, figures in metrics.items()
+        [
+            "version",
+            "role",
+            "created",
+            "model",
+            "gate: log loss on common rows",
+            "own rows",
+            "clicks",
+            "AUC",
+            "",
+        ]
     ]
-    return format_table([["", "rows", *(_FIGURES[key] for key in keys)], *rows])
-
-
-def _with_interval(value: float | None, interval: tuple[float, float] | None) -> str:
-    return f"{value:.4f} ({interval[0]:.4f} to {interval[1]:.4f})" if interval else "-"
+    for summary in summaries:
+        name = summary["version"]
+        if "damaged" in summary:
+            rows.append([name, roles.get(name, ""), *[""] * 6, summary["damaged"]])
+            continue
+        figures = summary["metrics"][summary["headline"]]
+        marks = {
+            "synthetic": summary["synthetic"],
+            "promoted": summary["promoted_from"],
+            "estimate": figures.get("estimate"),
+        }
+        rows.append(
+            [
+                name,
+                roles.get(name, ""),
+                summary["created"][:16].replace("T", " "),
+                summary["model"],
+                _against(summary["gate"]),
+                f"{figures['rows']:,}",
+                f"{figures['clicks']:,.0f}",
+                "too few to tell"
+                if figures.get("too_few", figures["clicks"] < 50)
+                else figure(figures, "auc"),
+                ", ".join(mark for mark, applies in marks.items() if applies),
+            ]
+        )
+    hint = (
+        "Each AUC is from that version's own held-out rows. To compare versions on the same rows:"
+    )
+    return f"{format_table(rows)}\n\n{hint}\n  ctrserve evaluate LOG --version v1 --version v2"
 
 
 def format_comparison(trials: list["Trial"]) -> str:
@@ -45,8 +130,8 @@ def format_comparison(trials: list["Trial"]) -> str:
         rows.append(
             [
                 trial.model,
-                _with_interval(trial.auc, trial.auc_interval),
-                _with_interval(trial.logloss, trial.logloss_interval),
+                figure(asdict(trial), "auc"),
+                figure(asdict(trial), "logloss"),
                 f"{trial.microseconds_per_record:.2f}",
                 f"{trial.megabytes:.2f}",
                 ", ".join(mark for mark, applies in marks.items() if applies),

@@ -65,10 +65,10 @@ class Server(Process):
 
         self.wait_until(lambda: len(serving()) == count)
 
-    def wait_for_job(self, job_id, states=("succeeded", "failed", "cancelled")):
+    def wait_for_job(self, job_id, states=("succeeded", "failed", "cancelled"), seconds=240):
         def reached():
             time.sleep(0.1)
             job = self.admin.get(f"/jobs/{job_id}").json()
             return job if job["state"] in states else None
 
-        return self.wait_until(reached, 240)
+        return self.wait_until(reached, seconds)

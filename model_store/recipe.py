@@ -10,6 +10,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     ValidationError,
@@ -98,6 +99,7 @@ class Recipe(Strict):
     knots: Annotated[int, Field(ge=2, le=256)] = 16
     retire_after: PositiveInt = 30
     reserve: bool = True
+    replay_rows: NonNegativeInt = 300_000
 
     model: ModelName | Literal["auto"] | None = None
     budget: PositiveFloat = 300
@@ -143,3 +145,12 @@ def recipe_of(bundle: Bundle) -> Recipe:
         raise UserError(
             f"{bundle.version} has settings that need a later ctrserve: {describe_invalid(error)}."
         ) from None
+
+
+def unknown_settings(bundle: Bundle) -> str:
+    """Those that `recipe_of` leaves out."""
+    try:
+        Recipe.model_validate(bundle.manifest.recipe)
+    except ValidationError as error:
+        return describe_invalid(error)
+    return ""

@@ -16,11 +16,14 @@ from click.testing import CliRunner
 
 from ctrserve.cli import commands
 from model_store.bundle import file_names
+from model_store.common.files import locked
 from model_store.features.cells import values
 from model_store.features.cells.from_json import values_to_cells
 from model_store.features.schema import make_field
 from model_store.registry.jobs import Jobs, RetrainRequest
 from model_store.registry.store import Store
+from training.data.intake import read_intake
+from training.data.prepare import prepare
 from training.jobs import job as job_module
 from training.models.base import Shape
 
@@ -74,17 +77,28 @@ def queue_retrain(server, content, **settings):
     return reply.json()
 
 
-def run_here(store, path, **settings):
+def run_queued(store, job, data_dir):
     """A job in this process, as the worker's child runs it."""
-    from model_store.common.files import locked
-
     jobs = Jobs(store)
-    job_id = jobs.submit(RetrainRequest(files=[path.name], **settings)).job_id
-    with locked(store.paths.job_lease(job_id)):
-        with jobs.editing(job_id) as job:
-            job.state = "running"
-        job_module.run_job(store, job_id, path.parent, "cpu")
-    return jobs.get(job_id)
+    with locked(store.paths.job_lease(job.job_id)):
+        with jobs.editing(job.job_id) as running:
+            running.state = "running"
+        job_module.run_job(store, job.job_id, data_dir, "cpu")
+    return jobs.get(job.job_id)
+
+
+def run_here(store, path, **settings):
+    job = Jobs(store).submit(RetrainRequest(files=[path.name], **settings))
+    return run_queued(store, job, path.parent)
+
+
+def evaluate(log, store, *arguments):
+    return json.loads(ctrserve("evaluate", log, "--store", store, "--json", *arguments).stdout)
+
+
+def prepared(inputs, folder, retrain=None, fields_of=None):
+    intake = read_intake(inputs, folder, print, fields_of)
+    return prepare(intake, inputs, folder, print, retrain)
 
 
 def copy_version(store, source="v1"):

@@ -11,13 +11,15 @@ import pyarrow.compute as pc
 import tomli_w
 
 from model_store.bundle import file_names
+from model_store.bundle.provenance import describe_provenance
 from model_store.bundle.reader import Bundle
-from model_store.common.text_tables import format_table
+from model_store.common.text import format_table
 from model_store.features.cells.from_arrow import cells_of
 from model_store.features.cells.values import AS_BOOLEAN, AS_CATEGORY, AS_NUMBER, LEFT_OUT, MISSING
 from model_store.features.schema import Schema
 from model_store.features.types.base import Column, Field
 from model_store.recipe import Recipe, recipe_of
+from model_store.registry.summaries import parent_of
 from training.data.inference.roles import Role, decide_roles, format_roles
 from training.data.log import Log
 from training.data.vocabulary import read_vocabulary
@@ -78,7 +80,7 @@ def inspect_log(paths: list[Path], recipe: Recipe) -> Inspection:
     )
 
 
-def inspect_version(bundle: Bundle) -> Inspection:
+def inspect_version(bundle: Bundle, names: dict[str, str]) -> Inspection:
     schema, manifest = bundle.schema, bundle.manifest
     owners = read_vocabulary(bundle.path / file_names.VOCABULARY)["field"].to_numpy()
     values = np.bincount(owners, minlength=len(schema.fields)).tolist()
@@ -94,6 +96,7 @@ def inspect_version(bundle: Bundle) -> Inspection:
     interactions = bundle.details.architecture.interactions
     table = [[f["name"], f["type"], f"{f['rows']:,}", f"{f['importance']:.4f}"] for f in fields]
     lines = [f"{bundle.version}: {manifest.model}; report: {bundle.path / file_names.REPORT}"]
+    lines += describe_provenance(bundle, names)
     lines.append(format_table([["field", "type", "embedding rows", "importance"], *table]))
     if interactions is not None:
         lines += [
@@ -102,7 +105,10 @@ def inspect_version(bundle: Bundle) -> Inspection:
         ]
     facts = {
         "version": bundle.version,
+        "id": bundle.id,
         "model": manifest.model,
+        "parent": parent_of(bundle, names),
+        **manifest.model_dump(mode="json", include={"lineage", "gate", "promoted_from"}),
         "fields": fields,
         "interactions": interactions,
     }

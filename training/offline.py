@@ -1,4 +1,4 @@
-"""`ctrserve score` and `evaluate`: a bundle over files, a batch at a time on every core."""
+"""`ctrserve score`: a bundle over files, a batch at a time on every core."""
 
 import csv
 import io
@@ -9,25 +9,17 @@ from itertools import chain
 from pathlib import Path
 from typing import IO
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
-from model_store.bundle.manifest import Metrics
-from model_store.common.compiled import Doubles
 from model_store.common.errors import UserError
 from model_store.common.files import replacing
 from model_store.common.names import fold_name
 from model_store.features.cells.values import ARRAY_MARK, ITEM_BREAK, OBJECT_MARK
-from model_store.feedback.log import JOINED_LABEL
-from model_store.recipe import Recipe, recipe_of
 from model_store.scoring.scorer import Scorer
-from training.common.metrics import summarise
-from training.common.outcomes import Outcomes, join_outcomes
 from training.data.encoding import encode_batch
-from training.data.labels import find_label, read_outcomes
 from training.data.log import map_in_threads
 from training.readers import read_batches
 from training.readers.batch import Batch
@@ -93,27 +85,3 @@ def score_files(
                     writer.write(table)
         else:
             _write_csv(tables, file)
-
-
-def evaluate_files(scorer: Scorer, paths: list[Path], recipe: Recipe) -> Metrics:
-    """`recipe` describes these files: their label, encoding, weights, sampling and groups."""
-
-    def score(batch: Batch) -> tuple[Doubles, Outcomes]:
-        schema = scorer.bundle.schema
-        if schema.label == JOINED_LABEL:  # Trained on feedback; logs still have their own label.
-            trained = recipe_of(scorer.bundle)
-            schema = schema.model_copy(
-                update={"label": trained.label or "", "impressions": trained.impressions}
-            )
-        label, impressions = find_label(batch.table.column_names, recipe, schema)
-        schema = schema.model_copy(update={"label": label, "impressions": impressions})
-        outcomes = read_outcomes(batch, schema, recipe)
-        return scorer.score(encode_batch(scorer.encoder, batch)), outcomes
-
-    scores, outcomes = zip(
-        *map_in_threads(score, read_batches(paths, recipe.encoding)), strict=True
-    )
-    joined = join_outcomes(list(outcomes))
-    if not joined.weights.any():
-        raise UserError("Every row has a weight of 0.")
-    return summarise(np.concatenate(scores), joined.before_sampling(recipe.negative_rate))

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from importlib.metadata import version as installed_version
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import torch
 
 from model_store.bundle.details import Details
@@ -15,40 +15,65 @@ from model_store.bundle.manifest import Manifest
 from model_store.bundle.reader import Bundle
 from model_store.common.errors import UserError
 from model_store.recipe import Recipe
+from model_store.registry.paths import created
 from model_store.registry.retention import RESUMABLE, prune_leftovers
 from model_store.registry.rollout import Rollout
 from model_store.registry.store import Store
 from model_store.scoring.scorer import Scorer
 from training.common.machine import set_up_torch
 from training.common.progress import Progress
-from training.data.inputs import Inputs
+from training.data.division import Retrain
+from training.data.intake import Inputs, Intake, read_intake
 from training.data.prepare import Prepared, prepare
-from training.data.split import VALID
+from training.data.sampling import save_history
 from training.evaluate.assessment import assess
 from training.evaluate.comparison import Trial, compare_models, with_model
 from training.evaluate.importance import permutation_importance
-from training.export.bundling import write_bundle
+from training.export.bundling import amend_bundle, write_bundle
 from training.fit import distributed
 from training.fit.id_dropout import RowLayout
 from training.fit.loop import Fitter
-from training.fit.strategies.adaptation import fit_adaptively
-from training.fit.strategies.warm_start import warm_model
+from training.fit.strategies.adaptation import Fitted, fit_adaptively
+from training.fit.strategies.warm_start import fit_onward
 from training.models.architecture import architecture_for
 
 
 @dataclass
 class Trained:
+    """A bundle and its history, which are not published yet."""
+
     data: Prepared
-    scorer: Scorer  # Of the bundle, which is not published yet
+    scorer: Scorer
+    history: Path
+
+    def record(self, **changes: Any) -> None:
+        """Add to the manifest what was not known when the bundle was written."""
+        amend_bundle(self.scorer.bundle, **changes)
+
+    def publish(self, store: Store, held: bool = False) -> str:
+        return store.publish(self.scorer.bundle.path, self.history, held=held)
 
 
 def _fitter(
-    data: Prepared, recipe: Recipe, device: torch.device, progress: Progress, workspace: Path
+    data: Prepared,
+    recipe: Recipe,
+    device: torch.device,
+    progress: Progress,
+    checkpoints: Path | None,
 ) -> Fitter:
     layout = RowLayout.of(data.schema, data.vocabulary)
     return Fitter(
-        layout, data.train, data.valid, recipe.fit, device, progress, recipe.seed, workspace
+        layout, data.train, data.valid, recipe.fit, device, progress, recipe.seed, checkpoints
     )
+
+
+def _checkpoint_folder(workspace: Path, data: Prepared, recipe: Recipe) -> Path:
+    """A checkpoint is of use only for the same rows in the same order, settings and parent."""
+    division = data.division
+    digest = hashlib.sha256(repr((recipe, division.lineage.ancestors[:1])).encode())
+    for array in (division.ids, division.sides, division.outcomes.weights):
+        digest.update(array.data)
+    return created(workspace / f"checkpoints-{digest.hexdigest()[:16]}")
 
 
 def _with_interactions(recipe: Recipe, store: Store) -> Recipe:
@@ -63,54 +88,44 @@ def _with_interactions(recipe: Recipe, store: Store) -> Recipe:
     return recipe.updated({"network": {"interactions": interactions}, "interactions_from": None})
 
 
+def _fit(data: Prepared, recipe: Recipe, fitter: Fitter, parent: Bundle | None) -> Fitted:
+    architecture = architecture_for(recipe, len(data.schema.fields))
+    fitter.say(f"Training {architecture.title} on {fitter.device.type}.")
+    if not parent:
+        return fit_adaptively(architecture, fitter, data.own_validation)
+    parent.verify()
+    fitter.say(f"Going on from the weights of {parent.version}.")
+    return fit_onward(parent, data, fitter)
+
+
 def build_bundle(
     inputs: Inputs,
+    intake: Intake,
     store: Store,
     workspace: Path,
     progress: Progress,
     device: torch.device,
-    *,
-    synthetic: bool = False,
-    job: str | None = None,
+    retrain: Retrain | None = None,
 ) -> Trained:
     recipe = _with_interactions(inputs.recipe, store)
-    if recipe.model != "auto":
-        architecture_for(recipe, 1)  # Bad settings fail before any reading.
-    data = prepare(inputs, workspace, progress.say)
-    if len(set(distributed.all_gather(data.fingerprint))) > 1:
+    parent = retrain.parent if retrain else None
+    data = prepare(intake, inputs, workspace, progress.say, retrain)
+    if len(set(distributed.all_gather(intake.hashed.fingerprint))) > 1:
         raise UserError("The processes read different logs; give each the same files.")
-    fitter = _fitter(data, recipe, device, progress, workspace)
+    fitter = _fitter(data, recipe, device, progress, _checkpoint_folder(workspace, data, recipe))
     if recipe.model == "auto":
         trials = compare_models(recipe, fitter, None)
         pick = distributed.all_gather(next(trial.model for trial in trials if trial.pick))[0]
         progress.say(f"Of {len(trials)} models compared, the pick is {pick}.")
         recipe = with_model(recipe, pick)
-    architecture = architecture_for(recipe, len(data.schema.fields))
-    progress.say(f"Training {architecture.title} on {device.type}.")
-    lineage = data.division.lineage
-    if (
-        inputs.baseline
-        and lineage.parent
-        and (parent := warm_model(inputs.baseline, data, recipe, progress.say))
-    ):
-        fitter.parent = parent.to(device)
-        architecture = parent.architecture
-    else:
-        lineage.parent = None
-    fitted = fit_adaptively(architecture, fitter, data.own_validation)
-    seen = data.division.fitted_before
-    if fitted.model is not fitted.validated:
-        seen = np.union1d(seen, data.division.hashes[data.division.rows(VALID)])
-    shutil.rmtree(workspace / "bundle", ignore_errors=True)
-    assessment = assess(fitted, data, recipe.negative_rate)
+    fitted = _fit(data, recipe, fitter, parent)
+    assessment = assess(fitted, data, recipe.negative_rate, retrain)
     manifest = Manifest(
         created=datetime.now(UTC),
-        synthetic=synthetic,
-        job=job,
         model=fitted.model.architecture.title,
         recipe=recipe.model_dump(mode="json"),
-        lineage=lineage,
-        fingerprint=data.fingerprint,
+        lineage=data.division.lineage,
+        fingerprint=intake.hashed.fingerprint,
         calibration=assessment.calibration,
         metrics=assessment.metrics,
     )
@@ -119,10 +134,14 @@ def build_bundle(
         fits=list(fitter.histories),
         reliability=assessment.reliability,
         importance=permutation_importance(fitted.validated, data.schema, data.valid),
+        penalty_level=fitted.level,
     )
-    folder = workspace / "bundle"
+    bundle, history = workspace / "bundle", workspace / "history"
+    for folder in (bundle, history):  # From a run that was interrupted
+        shutil.rmtree(folder, ignore_errors=True)
+    save_history(history, data, recipe, retrain)
     return Trained(
-        data, write_bundle(folder, fitted.model, data, manifest, details, seen, progress.say)
+        data, write_bundle(bundle, fitted.model, data, manifest, details, progress.say), history
     )
 
 
@@ -148,11 +167,16 @@ def train_and_publish(
     prune_leftovers(store)
     with distributed.process_group(device), store.workspace(_run_name(inputs)) as workspace:
         progress = Progress(quiet=distributed.rank() > 0)
-        trained = build_bundle(inputs, store, workspace, progress, device, synthetic=synthetic)
+        if inputs.recipe.model != "auto":
+            architecture_for(inputs.recipe, 1)  # Bad settings fail before any reading.
+        intake = read_intake(inputs, workspace, progress.say)
+        trained = build_bundle(inputs, intake, store, workspace, progress, device)
         if distributed.rank():
             return None
-        version = store.publish(trained.scorer.bundle.path)
-    Rollout(store, "command line").replace_starter(version)
+        if synthetic:
+            trained.record(synthetic=True)
+        version = trained.publish(store)
+    Rollout(store, "command line").activate_if_first(version)
     return store.bundle(version)
 
 
@@ -162,7 +186,9 @@ def compare_on_log(
     device = set_up_torch(device_name)
     progress = Progress()
     with store.workspace() as workspace:
-        data = prepare(inputs, workspace, progress.say)
+        data = prepare(
+            read_intake(inputs, workspace, progress.say), inputs, workspace, progress.say
+        )
         return compare_models(
-            inputs.recipe, _fitter(data, inputs.recipe, device, progress, workspace), names
+            inputs.recipe, _fitter(data, inputs.recipe, device, progress, None), names
         )

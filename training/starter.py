@@ -2,7 +2,7 @@
 
 from model_store.recipe import Recipe
 from model_store.registry.store import Store
-from training.data.inputs import Inputs
+from training.data.intake import Inputs
 from training.pipeline import train_and_publish
 from training.synthetic import shop
 

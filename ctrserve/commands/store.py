@@ -1,5 +1,6 @@
-"""score, evaluate, versions, activate and rollback."""
+"""score, evaluate, versions, activate, rollback and promote."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -7,19 +8,26 @@ import click
 
 from ctrserve import options
 from ctrserve.options import option
-from ctrserve.output import figure, format_metrics
+from ctrserve.output import format_difference, format_metrics, format_versions
+from model_store.bundle.verdict import standing
 from model_store.common.input_files import find_files
-from model_store.common.text_tables import format_table
 from model_store.recipe import Recipe
-from model_store.registry.rollout import Rollout
+from model_store.registry.rollout import Rollout, canary_ending
 from model_store.registry.store import Store
+from model_store.registry.summaries import summarise_versions
 
 if TYPE_CHECKING:
     from model_store.scoring.scorer import Scorer
 
 _ACTOR = "command line"
 _scoring_options = options.together(
-    options.data_argument, options.version_option, options.device_option, options.store_option
+    options.data_argument, options.device_option, options.store_option
+)
+_force_option = click.option(
+    "--force", is_flag=True, help="Accept a version with other fields or another label"
+)
+_expect_option = click.option(
+    "--expect-active", metavar="VERSION", help="Refuse unless this version is active"
 )
 
 
@@ -33,6 +41,7 @@ def _scorer(store: Store, version: str | None, device: str) -> "Scorer":
 
 @click.command()
 @_scoring_options
+@options.version_option
 @option(
     "--output",
     "-o",
@@ -59,29 +68,41 @@ def score(
     score_files(scorer, paths, output, kept, encoding or "utf-8")
 
 
+def _described_log(given: dict[str, Any]) -> Recipe:
+    return Recipe().updated({name: value for name, value in given.items() if value is not None})
+
+
 @click.command()
 @_scoring_options
+@option(
+    "--version",
+    "names",
+    multiple=True,
+    help="Repeat it to compare versions  [default: the active one]",
+)
 @options.outcome_options
 @options.json_option
 def evaluate(
     data: tuple[str, ...],
-    version: str | None,
+    names: tuple[str, ...],
     device: str,
     store: Store,
     as_json: bool,
     **given: Any,
 ) -> None:
-    """Measure a version's accuracy and calibration on labelled rows."""
-    recipe = Recipe().updated({name: value for name, value in given.items() if value is not None})
+    """Measure accuracy and calibration on labelled rows, and compare versions on them."""
+    recipe = _described_log(given)
     paths = find_files(data)
-    scorer = _scorer(store, version, device)
-    from training.offline import evaluate_files
+    scorers = [_scorer(store, name, device) for name in dict.fromkeys(names or [""])]
+    from training.evaluate.on_files import evaluate_files
 
-    metrics = evaluate_files(scorer, paths, recipe)
-    if as_json:
-        options.print_json({"version": scorer.version, **metrics})
-    else:
-        click.echo(format_metrics({scorer.version: metrics}))
+    found = evaluate_files(store, scorers, paths, recipe)
+    differences = list(map(asdict, found.differences))
+    if not as_json:
+        click.echo("\n".join([format_metrics(found.metrics), *map(format_difference, differences)]))
+        return
+    each = [{"version": name, **figures} for name, figures in found.metrics.items()]
+    options.print_json({"versions": each, "differences": differences} if differences else each[0])
 
 
 @click.command()
@@ -90,41 +111,83 @@ def evaluate(
 def versions(store: Store, as_json: bool) -> None:
     """List the store's versions."""
     serving = store.state().serving
-    summaries = store.summaries()
+    summaries = summarise_versions(store)
     if as_json:
         options.print_json({**serving.model_dump(), "versions": summaries})
-        return
-    roles = {version: role for role, version in reversed(serving.roles.items())}
-    rows = [["version", "role", "created", "model", "valid AUC", "log loss", ""]]
-    for summary in summaries:
-        valid = summary.get("metrics", {}).get("valid", {})
-        note = summary.get("damaged") or ("synthetic" if summary["synthetic"] else "")
-        about = summary.get("created", "")[:16].replace("T", " "), summary.get("model", "")
-        rows.append(
-            [
-                summary["version"],
-                roles.get(summary["version"], ""),
-                *about,
-                figure(valid.get("auc")),
-                figure(valid.get("logloss")),
-                note,
-            ]
-        )
-    click.echo(format_table(rows))
+    else:
+        click.echo(format_versions(summaries, serving))
 
 
 @click.command()
 @click.argument("version")
-@click.option("--force", is_flag=True, help="Accept a version that existing requests may not fit")
+@_force_option
+@_expect_option
 @options.store_option
-def activate(version: str, force: bool, store: Store) -> None:
-    """Serve a version. Returns once every running worker does."""
+def activate(version: str, force: bool, expect_active: str | None, store: Store) -> None:
+    """Serve a version, and end any canary. Returns once every running worker does."""
     store.bundle(version)
-    click.echo(f"{Rollout(store, _ACTOR).activate(version, force=force).active} is active.")
+    canary = store.state().serving.canary
+    serving = Rollout(store, _ACTOR, expect_active=expect_active).activate(version, force=force)
+    ended = "" if serving.canary else canary_ending(canary, version)
+    click.echo(f"{serving.active} is active. {ended}".strip())
 
 
 @click.command()
+@click.option("--to", metavar="VERSION", help="Refuse unless the rollback returns to this version")
+@_expect_option
 @options.store_option
-def rollback(store: Store) -> None:
+def rollback(to: str | None, expect_active: str | None, store: Store) -> None:
     """Return to the version that was active before."""
-    click.echo(f"{Rollout(store, _ACTOR).rollback().active} is active.")
+    serving = Rollout(store, _ACTOR, expect_active=expect_active).rollback(to)
+    click.echo(f"{serving.active} is active.")
+
+
+@click.command()
+@click.argument("version")
+@click.option(
+    "--from",
+    "origin",
+    required=True,
+    type=click.Path(exists=True, file_okay=False, path_type=Path),
+    help="The store that has it",
+)
+@click.option(
+    "--gate",
+    multiple=True,
+    metavar="FILE",
+    help="Labelled rows to judge it on; it goes live if it is better",
+)
+@click.option("--accept", is_flag=True, help="Judge on those rows even if they are suspect")
+@_force_option
+@options.outcome_options
+@options.store_option
+@options.json_option
+def promote(
+    version: str,
+    origin: Path,
+    gate: tuple[str, ...],
+    accept: bool,
+    force: bool,
+    store: Store,
+    as_json: bool,
+    **given: Any,
+) -> None:
+    """Bring a version from another store, with its lineage, through the gate."""
+    recipe = _described_log(given)
+    paths = find_files(gate)
+    from training.promotion import Promoter
+
+    done = Promoter(store, Store(origin), paths, recipe, accept, force).promote(version)
+    reason = f"{standing(done.version, done.activated)} {done.gate.reason} {done.note}".strip()
+    if as_json:
+        gate_found = done.gate.model_dump(mode="json")
+        options.print_json(
+            {
+                "version": done.version,
+                "activated": done.activated,
+                "gate": gate_found,
+                "reason": reason,
+            }
+        )
+    else:
+        click.echo(f"{version} of {origin} is {done.version} here. {reason}")

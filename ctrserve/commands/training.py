@@ -13,6 +13,7 @@ from model_store.common.errors import UserError
 from model_store.common.input_files import find_files
 from model_store.recipe import ModelName, Recipe, Refine, read_recipe
 from model_store.registry.store import Store
+from model_store.registry.summaries import local_names
 from training.common.allocators import return_freed_memory
 
 _column_options = options.together(
@@ -78,7 +79,7 @@ def train(
     return_freed_memory()
     recipe = _recipe(**given)
     paths = find_files(data), _files(valid), _files(test)
-    from training.data.inputs import Inputs
+    from training.data.intake import Inputs
     from training.pipeline import train_and_publish
 
     published = train_and_publish(Inputs(paths[0], recipe, *paths[1:]), store, device)
@@ -118,7 +119,7 @@ def compare(
     return_freed_memory()
     recipe = _recipe(**given)
     paths = find_files(data)
-    from training.data.inputs import Inputs
+    from training.data.intake import Inputs
     from training.pipeline import compare_on_log
 
     names = [name.strip() for name in models.split(",")] if models else None
@@ -160,7 +161,7 @@ def inspect(
     if data:
         found = inspection.inspect_log(find_files(data), _recipe(**given))
     else:
-        found = inspection.inspect_version(store.bundle(version))
+        found = inspection.inspect_version(store.bundle(version), local_names(store))
     if output:
         output.write_text(found.config, encoding="utf-8")
     if as_json:

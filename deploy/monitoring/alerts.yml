@@ -31,6 +31,16 @@ groups:
         for: 10m
         labels: {severity: warning}
         annotations: {summary: "Jobs are queued and no worker is alive."}
+      - alert: LogSuspect
+        expr: >-
+          max(ctrserve_suspect_logs) > 0
+        labels: {severity: warning}
+        annotations: {summary: "The latest log was held as suspect; /admin/jobs says why."}
+      - alert: RetrainsHeld
+        expr: >-
+          max(ctrserve_jobs_since_activation) >= 5
+        labels: {severity: warning}
+        annotations: {summary: "Five retrains in a row have put no version live."}
       - alert: RedisFailing
         expr: >-
           sum(rate(ctrserve_redis_errors_total{call="read"}[5m])) > 0.1

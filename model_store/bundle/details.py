@@ -59,3 +59,5 @@ class Details(Stored):
     # The rise in log loss when each field is shuffled
     importance: dict[str, float]
     int8: Int8Trial | None = None
+    # Which of the candidate penalties won, for warm starts to go on with.
+    penalty_level: str | None = None

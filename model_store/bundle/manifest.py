@@ -3,6 +3,8 @@
 from datetime import datetime
 from typing import Any
 
+from model_store.bundle.lineage import Lineage, Promotion
+from model_store.bundle.verdict import Verdict
 from model_store.common.data_models import Stored
 
 # Raised only for a change that an earlier release cannot ignore. New keys and files need none.
@@ -15,15 +17,6 @@ class Calibration(Stored):
 
     scale: float
     shift: float
-
-
-class Lineage(Stored):
-    """What this version and its ancestors have seen, so that a gate can find rows they have not."""
-
-    parent: str | None = None
-    hashed_columns: list[str]
-    reserved: bool
-    seen_until: float | None = None
 
 
 class Manifest(Stored):
@@ -39,6 +32,8 @@ class Manifest(Stored):
     calibration: Calibration
     metrics: dict[str, Metrics]
     details: dict[str, Any] = {}
+    gate: Verdict | None = None
+    promoted_from: Promotion | None = None
     checksums: dict[str, str] = {}
 
 

@@ -12,6 +12,7 @@ from model_store.bundle import file_names
 from model_store.bundle.details import Details
 from model_store.bundle.manifest import FORMAT, Manifest
 from model_store.common.errors import BadBundle, describe_invalid
+from model_store.common.names import JOINED_LABEL
 from model_store.features.schema import Schema
 
 
@@ -38,6 +39,20 @@ class Bundle:
             raise self.refusal(f"its {error.title} is damaged: {describe_invalid(error)}") from None
         except (OSError, ValueError, LookupError, TypeError) as error:
             raise self.refusal(f"its manifest or schema cannot be read: {error}") from None
+
+    @cached_property
+    def id(self) -> str:
+        """The same for the same model in any store."""
+        names = file_names.SCHEMA, file_names.EMBEDDINGS, file_names.WEIGHTS
+        calibration = self.manifest.calibration
+        content = [*map(self.manifest.checksums.get, names), calibration.scale, calibration.shift]
+        return xxhash.xxh3_64_hexdigest(json.dumps(content).encode())
+
+    @property
+    def outcome(self) -> str | None:
+        """The label that it predicts, if that is known."""
+        label = self.manifest.lineage.outcome or self.schema.label
+        return self.manifest.recipe.get("label") if label == JOINED_LABEL else label
 
     @cached_property
     def details(self) -> Details:

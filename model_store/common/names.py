@@ -2,6 +2,12 @@
 
 import re
 
+# The label and the time of joined feedback, named to clash with no feature.
+JOINED_LABEL, JOINED_TIME = "_clicked", "_time"
+# Plain names of labels. The second kind also name features.
+CLICK_NAMES = {"label", "click", "clicked", "isclick", "isclicked", "clk"}
+PERHAPS_LABELS = {"clicks", "target", "y"}
+
 
 def fold_name(name: str) -> str:
     """Names that differ only by letter case or outer spaces are one name."""
@@ -16,3 +22,11 @@ def name_words(name: str) -> list[str]:
 def plain_name(name: str) -> str:
     """Only the letters and digits, in lower case."""
     return "".join(filter(str.isalnum, name.lower()))
+
+
+def are_other_outcomes(first: str | None, second: str | None) -> bool:
+    """Whether two labels name different things. The usual names for a click all name one."""
+    if first is None or second is None:
+        return False
+    names = {plain_name(first) or fold_name(first), plain_name(second) or fold_name(second)}
+    return len(names) > 1 and not names <= {*CLICK_NAMES, "clicks"}

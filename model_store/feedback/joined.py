@@ -7,8 +7,7 @@ import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from model_store.common.names import fold_name
-from model_store.feedback.log import JOINED_LABEL, JOINED_TIME
+from model_store.common.names import JOINED_LABEL, JOINED_TIME, fold_name
 from model_store.registry.paths import Span, StorePaths
 
 JOINED = pa.schema(

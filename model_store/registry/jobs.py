@@ -10,6 +10,7 @@ from typing import Any, Literal, Self
 
 from pydantic import Field, ValidationError, model_validator
 
+from model_store.bundle.verdict import Verdict
 from model_store.common.data_models import Stored
 from model_store.common.errors import (
     Conflict,
@@ -52,6 +53,10 @@ class RetrainRequest(Recipe):
     inherit: bool = Field(True, description="Start from the active version's schema and settings")
     warm_start: bool = True
     activate: bool = Field(True, description="Go live if the gate passes")
+    accept: bool = Field(False, description="Train even if the log is suspect: its change is real")
+    log_name: str | None = Field(
+        None, max_length=256, description="An upload's name, for the record"
+    )
 
     @model_validator(mode="after")
     def _has_one_source(self) -> Self:
@@ -76,11 +81,19 @@ class RetrainRequest(Recipe):
         return self.model_dump(exclude_unset=True, include=set(Recipe.model_fields))
 
 
-class Verdict(Stored):
-    passed: bool
-    reason: str
-    compared_with: str | None = None
-    figures: dict[str, Any] = {}
+class Finding(Stored):
+    """One way in which a log differs from those before it."""
+
+    check: str
+    field: str | None = None
+    message: str
+
+
+class DataCheck(Stored):
+    """A log with any finding is suspect. Notes are worth knowing, and hold nothing back."""
+
+    findings: list[Finding] = []
+    notes: list[str] = []
 
 
 class JobProgress(Stored):
@@ -100,6 +113,7 @@ class Job(Stored):
     progress: JobProgress = JobProgress()
     version: str | None = None
     activated: bool = False
+    check: DataCheck | None = None
     gate: Verdict | None = None
     # Why the job failed, or why its version is or is not live.
     reason: str | None = None
@@ -107,6 +121,12 @@ class Job(Stored):
     @property
     def is_open(self) -> bool:
         return self.state in ("queued", "running")
+
+    @property
+    def is_suspect(self) -> bool:
+        """Whether its log was held, so that nothing was trained."""
+        has_findings = bool(self.check and self.check.findings)
+        return has_findings and self.state == "succeeded" and not self.version
 
 
 class Jobs:
@@ -128,6 +148,15 @@ class Jobs:
             created(self._paths.job(job.job_id))
             write_model(self._paths.job_record(job.job_id), job)
         return job
+
+    def accept(self, job_id: str) -> Job:
+        """Queue a job for a suspect log again, now to be trained on."""
+        held = self.get(job_id)
+        if not held.is_suspect:
+            raise Conflict(
+                f"Job {job_id} did not hold its log as suspect, so there is nothing to accept."
+            )
+        return self.submit(RetrainRequest.stored(held.request | {"accept": True}))
 
     def _read(self, job_id: str) -> Job:
         job = _NAME.fullmatch(job_id) and read_model(self._paths.job_record(job_id), Job)

@@ -42,6 +42,8 @@ class StorePaths:
         self.feedback_key = root / "feedback-key"
         self.versions = root / "versions"
         self.datasets = root / "datasets"
+        self.histories = root / "history"
+        self.suspects = root / "suspects"
         self.jobs = root / "jobs"
         self.workers = root / "workers"
         self.locks = root / "locks"
@@ -56,6 +58,16 @@ class StorePaths:
 
     def dataset(self, name: str) -> Path:
         return self.datasets / name
+
+    def history(self, bundle_id: str) -> Path:
+        return self.histories / bundle_id
+
+    def suspect(self, job_id: str) -> Path:
+        return self.suspects / f"{job_id}.npz"
+
+    def suspect_files(self) -> list[Path]:
+        """Oldest first."""
+        return sorted(self.suspects.glob("*.npz"))
 
     def lock(self, name: str) -> Path:
         return self.locks / name

@@ -16,6 +16,7 @@ from model_store.registry.store import Store
 RESUMABLE = "train-"
 _DAY = 86400
 _AUDIT_BYTES = 16 << 20
+_SUSPECT_BYTES = 512 << 20
 
 
 class Retention(Strict):
@@ -80,8 +81,28 @@ def prune_leftovers(store: Store) -> None:
             paths.audit.replace(paths.older_audit)
 
 
+def _prune_histories(store: Store) -> None:
+    with store.lock("publish"):  # A history arrives just before its version.
+        bundles = list(store.bundles())
+        if len(bundles) == len(store.versions()):  # One that cannot be read may yet be repaired.
+            needed = {store.paths.history(bundle.id) for bundle in bundles}
+            for folder in set(store.paths.histories.glob("*")) - needed:
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def _prune_suspects(store: Store) -> None:
+    size = 0
+    for path in reversed(store.paths.suspect_files()):
+        if size > _SUSPECT_BYTES:
+            path.unlink()
+        else:
+            size += path.stat().st_size
+
+
 def prune(store: Store, retention: Retention) -> None:
     prune_leftovers(store)
     prune_jobs(store, retention)
     if len(store.versions()) > retention.keep_versions:
         _prune_versions(store, retention.keep_versions)
+    _prune_histories(store)
+    _prune_suspects(store)

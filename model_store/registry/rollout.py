@@ -3,10 +3,10 @@
 import time
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from model_store.common.errors import BadBundle, Conflict, NotFound, UserError, quoted
-from model_store.common.names import fold_name
+from model_store.common.names import are_other_outcomes, fold_name
 from model_store.registry.heartbeats import Heartbeat, live_workers
 from model_store.registry.state import Canary, Proposal, Serving, State
 from model_store.registry.store import Store
@@ -15,45 +15,70 @@ _HISTORY_LENGTH = 100
 _POLL_SECONDS = 0.01
 
 
+def canary_ending(canary: Canary | None, activated: str) -> str:
+    return (
+        f"The canary {canary.version} has ended." if canary and canary.version != activated else ""
+    )
+
+
 @dataclass
 class Rollout:
     store: Store
     actor: str
     timeout: float = 120.0
+    # If given, nothing changes unless this is the active version.
+    expect_active: str | None = None
 
-    def activate(
-        self, version: str, *, force: bool = False, replacing: str | None = None
-    ) -> Serving:
-        """Make a version active; with `replacing`, only while that one is the active version."""
+    def activate(self, version: str, *, force: bool = False) -> Serving:
+        """Make a version active, and end any canary: it was a trial against the old one."""
 
         def change(state: State) -> None:
             serving = state.serving
-            if replacing and serving.active != replacing:
-                raise Conflict(f"{replacing} is no longer the active version; {serving.active} is.")
-            self._check_requests(version, serving, force)
+            self._check_replacement(version, serving, force)
             if serving.active and serving.active != version and not self._is_starter(serving):
                 state.history = [*state.history, serving.active][-_HISTORY_LENGTH:]
-            serving.active = version
-            if serving.canary and serving.canary.version == version:
+            if serving.active != version:
                 serving.canary = None
+            serving.active = version
             if serving.shadow == version:
                 serving.shadow = None
 
         return self._apply("activate", change, version=version, force=force)
 
-    def replace_starter(self, version: str) -> bool:
-        """Let the first real version take a synthetic one's place. Says whether it is active."""
+    def activate_if_first(self, version: str) -> bool:
+        """Activate it if no real version is active. Says whether it is active."""
         serving = self.store.state().serving
-        if self._is_starter(serving) and not self.store.bundle(version).manifest.synthetic:
-            serving = self.activate(version, replacing=serving.active)
+        is_real = not self.store.bundle(version).manifest.synthetic
+        if not serving.active or (is_real and self._is_starter(serving)):
+            serving = replace(self, expect_active=serving.active).activate(version)
         return serving.active == version
 
-    def rollback(self) -> Serving:
+    def go_live(self, version: str, replacing: str | None, *, force: bool = False) -> str:
+        """Activate a version that has passed its gate against `replacing`, or had none to pass.
+
+        Returns what the user should know beyond that, such as why it could not be done.
+        """
+        canary = self.store.state().serving.canary
+        try:
+            if replacing is None:
+                return (
+                    ""
+                    if self.activate_if_first(version)
+                    else "Another version became active meanwhile."
+                )
+            replace(self, expect_active=replacing).activate(version, force=force)
+        except UserError as error:
+            return str(error)
+        return canary_ending(canary, version)
+
+    def rollback(self, to: str | None = None) -> Serving:
         """Return to the previous active version, and end any canary or shadow."""
 
         def change(state: State) -> None:
             if not (target := self.store.rollback_target(state)):
                 raise Conflict("There is no earlier active version to roll back to.")
+            if to not in (None, target):
+                raise Conflict(f"A rollback would now return to {target}, not to {to}.")
             while state.history.pop() != target:
                 pass
             state.serving.active = target
@@ -85,24 +110,31 @@ class Rollout:
         except (BadBundle, NotFound):
             return False
 
-    def _check_requests(self, version: str, serving: Serving, force: bool) -> None:
-        schema = self.store.bundle(version).schema
-        if force or self._is_starter(serving):
+    def _check_replacement(self, version: str, serving: Serving, force: bool) -> None:
+        new = self.store.bundle(version)
+        if force or not serving.active or self._is_starter(serving):
             return
         try:
-            reasons = schema.breaks_clients_of(self.store.bundle(serving.active).schema)
+            active = self.store.bundle(serving.active)
         except (BadBundle, NotFound):  # Replacing a damaged version must stay possible.
             return
-        if reasons:
+        if are_other_outcomes(new.outcome, active.outcome):
+            raise Conflict(
+                f"{version} predicts {new.outcome!r}, while {active.version} predicts "
+                f"{active.outcome!r}. If its clients should get that instead, force the change."
+            )
+        if reasons := new.schema.breaks_clients_of(active.schema):
             raise Conflict(
                 f"{version} would break requests that {serving.active} accepts: it "
                 f"{', '.join(reasons[:10])}. Update the clients, then force the change."
             )
 
     def _check_trial(self, version: str, serving: Serving, force: bool) -> None:
+        if not serving.active:
+            raise Conflict(f"No version is active to try {version} beside; activate it instead.")
         if version == serving.active:
             raise Conflict(f"{version} is the active version already.")
-        self._check_requests(version, serving, force)
+        self._check_replacement(version, serving, force)
 
     def _check_sticky_field(self, name: str, serving: Serving) -> None:
         fields = [field.name for field in self.store.bundle(serving.active).schema.request_fields]
@@ -112,9 +144,16 @@ class Rollout:
     def _apply(self, action: str, change: Callable[[State], None], **details: object) -> Serving:
         with self.store.lock("rollout"):
             before = self.store.state()
+            active = before.serving.active
             after = before.model_copy(deep=True, update={"proposal": None})
             try:
+                if self.expect_active not in (None, active):
+                    raise Conflict(
+                        f"{self.expect_active} is no longer the active version; {active} is."
+                    )
                 change(after)
+                if active and after.serving.active != active:
+                    after.replaced = [*after.replaced, active][-_HISTORY_LENGTH:]
                 if after.serving != before.serving:
                     self._prepare(before, after.serving.versions - before.serving.versions)
                     after.revision += 1

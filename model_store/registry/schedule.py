@@ -13,10 +13,16 @@ LastSeconds = Annotated[
 
 
 class Schedule(Strict):
+    """Retraining on joined feedback."""
+
     every_seconds: float = Field(ge=1, le=1e9)
     min_new_rows: int = Field(1000, ge=1)
     last_seconds: LastSeconds = None
-    settings: dict[str, Any] = {}
+    settings: dict[str, Any] = Field({}, description="Whatever a retrain takes, bar its source")
+
+    @property
+    def request(self) -> dict[str, Any]:
+        return {"last_seconds": self.last_seconds} | self.settings | {"feedback": True}
 
 
 def read_schedule(paths: StorePaths) -> Schedule | None:

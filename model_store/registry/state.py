@@ -40,6 +40,8 @@ class State(Stored):
     serving: Serving = Serving()
     # Earlier active versions; a rollback returns to the last.
     history: list[str] = []
+    # The versions that have stopped being active. A retrain never goes on from one.
+    replaced: list[str] = []
     # Grows with each change of `serving`.
     revision: int = 0
     proposal: Proposal | None = None

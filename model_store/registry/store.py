@@ -14,10 +14,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from model_store.bundle.reader import Bundle
-from model_store.common.errors import BadBundle, Conflict, NotFound, NotReady, UserError, quoted
+from model_store.common.errors import BadBundle, Conflict, NotFound, NotReady, quoted
 from model_store.common.files import locked, read_model, replacing, sync, write_model
 from model_store.registry.paths import StorePaths, created
-from model_store.registry.state import State
+from model_store.registry.state import Serving, State
 
 _VERSION = re.compile(r"v[1-9][0-9]{0,8}")
 
@@ -41,7 +41,8 @@ class Store:
         """A version's bundle; by default the active one's."""
         version = version or self.state().serving.active
         if not version:
-            raise NotReady(f"The store {self.root} has no model yet; run `ctrserve train`.")
+            step = "activate one" if self.versions() else "run `ctrserve train`"
+            raise NotReady(f"The store {self.root} has no active version; {step}.")
         path = self.paths.version(version)
         if not _VERSION.fullmatch(version) or not path.is_dir():
             latest = ", ".join(self.versions()[-10:]) or "none"
@@ -56,34 +57,17 @@ class Store:
 
     def state(self) -> State:
         try:
-            state = read_model(self.paths.state, State) or State()
+            state = read_model(self.paths.state, State)
         except ValidationError:
             raise Conflict(
                 f"{self.paths.state} is damaged. Delete it, then activate a version."
             ) from None
-        if not state.serving.active:
-            # The first version is active from the moment of its rename, so no crash comes between.
-            state.serving.active = next(iter(self.versions()), None)
-        return state
+        # The first version is active from the moment of its rename, so no crash comes between.
+        return state or State(serving=Serving(active=next(iter(self.versions()), None)))
 
     def rollback_target(self, state: State) -> str | None:
         others = set(self.versions()) - {state.serving.active}
         return next((version for version in reversed(state.history) if version in others), None)
-
-    def summaries(self) -> list[dict[str, Any]]:
-        """What `ctrserve versions` and /admin/models show, oldest first."""
-        shown = {"created", "model", "synthetic", "job", "metrics"}
-        summaries = []
-        for version in self.versions():
-            try:
-                manifest = self.bundle(version).manifest
-                summary = manifest.model_dump(mode="json", include=shown) | {
-                    "parent": manifest.lineage.parent
-                }
-            except UserError as error:
-                summary = {"damaged": str(error)}
-            summaries.append({"version": version, **summary})
-        return summaries
 
     def write_state(self, state: State) -> None:
         """The caller holds the `rollout` lock."""
@@ -109,11 +93,24 @@ class Store:
                 if not keep:
                     shutil.rmtree(path, ignore_errors=True)
 
-    def publish(self, staged: Path) -> str:
-        """Move a finished bundle into place, under the next version name."""
-        for path in [*staged.iterdir(), staged]:
-            sync(path)
+    def publish(self, staged: Path, history: Path | None = None, *, held: bool = False) -> str:
+        """Move a finished bundle and its history into place, under the next version name.
+
+        A store's first version is active at once, unless it is `held`.
+        """
+        for folder in filter(None, (staged, history)):
+            for path in [*folder.iterdir(), folder]:
+                sync(path)
+        if held:
+            with self.lock("rollout"):
+                self.write_state(self.state())
         with self.lock("publish"):
+            if history:
+                kept = self.paths.history(Bundle(staged).id)
+                created(self.paths.histories)
+                if not kept.exists():  # The same model may have been published before.
+                    history.rename(kept)
+                    sync(self.paths.histories)
             # Retention spares the newest version, so a name is never used twice.
             version = f"v{max((int(name[1:]) for name in self.versions()), default=0) + 1}"
             created(self.paths.versions)

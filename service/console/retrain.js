@@ -20,25 +20,29 @@ byId("retrain-form").onsubmit = handler(async () => {
   progress.hidden = false;
   try {
     const { dataset } = await upload(byId("log-file").files[0], (share) => (progress.value = share));
-    return await queue({ ...request, dataset });
+    return await queue({ ...request, dataset, log_name: byId("log-file").files[0].name });
   } finally {
     progress.hidden = true;
   }
 });
 byId("retrain-feedback").onclick = handler(() => queue({ ...settings(), feedback: true }));
 
-function row({ job_id: id, state, created, progress, reason, activated }) {
+function row({ job_id: id, state, created, progress, reason, activated, suspect }) {
   const held = state === "succeeded" && !activated;
   const running = [bar(progress.step / (progress.steps || 1), "accent"), `${progress.stage || "reading the log"} ${progress.status}`];
   const showLog = async () => {
     await ask("Job log", [element("pre", { tabIndex: 0 }, (await call("GET", `admin/jobs/${id}`)).log || "Nothing yet.")]);
   };
   const cancel = () => call("DELETE", `admin/jobs/${id}`).then(() => "The job is cancelled.");
+  const accept = async () => {
+    if (!(await ask("Accept this log?", [element("p", {}, reason)], "Accept"))) return null;
+    return (await call("POST", `admin/jobs/${id}/accept`)).reason ?? "The job is queued.";
+  };
   return [
     moment(created),
-    held ? badge("held", "warn") : badge(state, TONES[state]),
+    held ? badge(suspect ? "suspect" : "held", "warn") : badge(state, TONES[state]),
     state === "running" ? running : reason,
-    actions(["queued", "running"].includes(state) && action("Cancel", id, cancel), action("Log", id, showLog)),
+    actions(["queued", "running"].includes(state) && action("Cancel", id, cancel), suspect && action("Accept", id, accept), action("Log", id, showLog)),
   ];
 }
 

@@ -14,9 +14,10 @@ async function change(method, path, body) {
   }
 }
 
-async function activate(version) {
-  if (!(await ask(`Activate ${version}?`, [paragraph("It will score all traffic.")], "Activate"))) return null;
-  await change("POST", `admin/models/${version}/activate`, {});
+async function activate(version, models) {
+  const effect = models.canary ? `It will score all traffic, and the canary ${models.canary.version} ends.` : "It will score all traffic.";
+  if (!(await ask(`Activate ${version}?`, [paragraph(effect)], "Activate"))) return null;
+  await change("POST", `admin/models/${version}/activate`, { expect_active: models.active });
   return `${version} is active.`;
 }
 
@@ -34,7 +35,24 @@ async function showReport(version) {
   await ask(`Report of ${version}`, [frame]);
 }
 
-function row(models, { version, model, created, metrics, synthetic, damaged }) {
+const hint = (text) => element("span", { className: "hint" }, ` ${text}`);
+const percent = (share) => `${share > 0 ? "+" : ""}${fixed(100 * share, 2)}%`;
+const VERDICT_TONES = { better: "good", worse: "bad", undecided: "warn" };
+
+function against(gate) {
+  if (!gate?.verdict) return "";
+  const { logloss_change: change, logloss_change_interval: interval } = gate.figures;
+  const found = interval ? [` ${percent(change)}`, hint(`${interval.map(percent).join(" to ")},`)] : [];
+  return [badge(gate.verdict, VERDICT_TONES[gate.verdict]), ...found, hint(`against ${gate.compared_with}`)];
+}
+
+function ownAuc({ auc, auc_interval: interval, clicks, too_few: tooFew, estimate }) {
+  const counted = `${Math.round(clicks).toLocaleString()} clicks${estimate ? ", an estimate" : ""}`;
+  if (tooFew ?? clicks < 50) return ["Too few to tell", hint(counted)];
+  return [fixed(auc), hint(interval ? `${interval.map((bound) => fixed(bound, 3)).join(" to ")}, ${counted}` : counted)];
+}
+
+function row(models, { version, model, created, metrics, headline, gate, synthetic, damaged }) {
   const [active, canary, shadow] = [models.active, models.canary?.version, models.shadow].map((each) => each === version);
   const roles = [
     active && badge("active", "good"),
@@ -46,17 +64,17 @@ function row(models, { version, model, created, metrics, synthetic, damaged }) {
   const stop = (role) => action(`Stop ${role}`, version, () => call("DELETE", `admin/${role}`).then(() => `The ${role} has stopped.`));
   const startShadow = () => change("PUT", "admin/shadow", { version }).then(() => `${version} shadows the active version.`);
   const buttons = [
-    !active && action("Activate", version, () => activate(version)),
+    !active && action("Activate", version, () => activate(version, models)),
     !active && (canary ? stop("canary") : action("Canary", version, () => startCanary(version))),
     !active && (shadow ? stop("shadow") : action("Shadow", version, startShadow)),
     action("Report", version, () => showReport(version)),
   ];
-  const figures = ["auc", "logloss", "predicted_over_observed"].map((name) => fixed(metrics?.valid[name]));
+  const figures = [against(gate), damaged ? "" : ownAuc(metrics[headline])];
   return [element("strong", {}, version), roles, model ?? damaged, moment(created), ...figures, !damaged && actions(...buttons)];
 }
 
 export function showVersions(models) {
-  const headings = ["Version", "Role", "Model", "Trained", "Validation AUC", "Log loss", "Predicted / observed", ""];
+  const headings = ["Version", "Role", "Model", "Trained", "Gate: log loss on common rows", "AUC on its own held-out rows", ""];
   const rows = models.versions.toReversed().map((each) => row(models, each));
   show("version-table", rows.length ? table(headings, rows) : empty("No versions yet. Upload a click log below."));
 
@@ -72,7 +90,7 @@ export function showVersions(models) {
     textContent: target ? `Roll back to ${target}` : "Roll back",
     onclick: handler(async () => {
       if (!(await ask(`Roll back to ${target}?`, [paragraph("Any canary or shadow ends too.")], "Roll back"))) return null;
-      return `${(await call("POST", "admin/rollback")).active} is active.`;
+      return `${(await call("POST", "admin/rollback", { to: target, expect_active: models.active })).active} is active.`;
     }),
   });
 }

@@ -125,7 +125,9 @@ class ArrowPayload:
             size = min(_CONVERTED_RECORDS, table.num_rows - first)
             try:
                 texts = [
-                    to_text(columns[at].slice(first, size).combine_chunks(), not field.is_exact)
+                    to_text(
+                        columns[at].slice(first, size).combine_chunks(), field.takes_any_spelling
+                    )
                     if at in columns
                     else pa.nulls(size, pa.string())
                     for at, field in enumerate(fields)

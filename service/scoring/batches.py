@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, TypeVar
 from model_store.common.compiled import Doubles
 from model_store.common.errors import UserError
 from model_store.features.parts import BATCH_RECORDS, Part
-from model_store.feedback.log import ScoreRole
+from model_store.feedback.roles import ScoreRole
 from service.scoring.loaded_version import LoadedVersion
 
 Receiver = TypeVar("Receiver")

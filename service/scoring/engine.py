@@ -7,8 +7,8 @@ import numpy as np
 
 from model_store.common.compiled import Ints
 from model_store.common.errors import Overloaded
-from model_store.feedback.log import ScoreRole
 from model_store.feedback.request_ids import make_request_id
+from model_store.feedback.roles import ScoreRole
 from service.payloads.base import Payload
 from service.scoring.batcher import Batcher
 from service.scoring.loaded_version import LoadedVersion

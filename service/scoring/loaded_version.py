@@ -10,7 +10,7 @@ from model_store.common.compiled import Doubles
 from model_store.common.errors import UserError
 from model_store.features.parts import EncodedParts, Part, encode_parts
 from model_store.features.requests import RequestDecoder
-from model_store.feedback.log import SERVED_ROLES, ScoreRole
+from model_store.feedback.roles import SERVED_ROLES, ScoreRole
 from model_store.scoring.scorer import Scorer
 from service.telemetry.drift import DriftSampler
 from service.telemetry.tally import Tally, count_records

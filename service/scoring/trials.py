@@ -10,7 +10,7 @@ import numpy as np
 from model_store.common.compiled import Doubles
 from model_store.common.errors import UserError
 from model_store.features.parts import BATCH_RECORDS
-from model_store.feedback.log import ScoreRole
+from model_store.feedback.roles import ScoreRole
 from service.scoring.batcher import Batcher
 from service.scoring.batches import Work, score_batch, take_batch
 from service.scoring.loaded_version import LoadedVersion

@@ -17,7 +17,7 @@ from service.scoring.served_versions import ServedVersions
 from service.telemetry.tally import Tally
 
 _POLL_SECONDS = 0.05
-_NO_MODEL = "There is no model yet; train one with `ctrserve train` or /admin/retrain."
+_NO_MODEL = "No version is active yet; activate one, or train one with `ctrserve train`."
 _log = structlog.get_logger()
 
 
@@ -31,6 +31,8 @@ class VersionWatcher(threading.Thread):
         self._store = store
         self._presence = presence
         self._counters = tally.counters
+        for result in ("done", "refused"):  # Prometheus sees no increase in a series' first value.
+            self._counters["swaps", result] += 0
         self._wake = threading.Event()
         self._loads = Loads(load, tally, self._wake)
         self._stopping = False

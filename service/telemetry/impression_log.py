@@ -12,7 +12,7 @@ import structlog
 
 from model_store.common.compiled import Doubles
 from model_store.common.files import append
-from model_store.feedback.log import SERVED_ROLES, ScoreRole
+from model_store.feedback.roles import SERVED_ROLES, ScoreRole
 from model_store.registry.paths import Span, StorePaths
 from service.payloads.base import Payload
 from service.telemetry.tally import Tally

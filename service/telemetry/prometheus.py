@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 
 import numpy as np
 from prometheus_client import generate_latest
@@ -126,5 +127,14 @@ class MetricsPage(Collector):
         yield _gauge(
             "job_worker_alive", "Whether a worker runs jobs", [], [((), jobs.has_worker())]
         )
-        states = Counter(job.state for job in jobs.all())
+        every_job = jobs.all()
+        ended = [job for job in reversed(every_job) if job.state in ("succeeded", "failed")]
+        held = len(list(takewhile(lambda job: job.is_suspect, ended)))
+        yield _gauge(
+            "suspect_logs", "The latest jobs in a row that held their log", [], [((), held)]
+        )
+        stale = len(list(takewhile(lambda job: not job.activated, ended)))
+        text = "The latest jobs in a row that put no version live"
+        yield _gauge("jobs_since_activation", text, [], [((), stale)])
+        states = Counter(job.state for job in every_job)
         yield _gauge("jobs", "Jobs in the store", ["state"], [((s,), n) for s, n in states.items()])

@@ -31,7 +31,11 @@ def test_from_upload_to_rollback(tmp_path):
         expect(page.locator("#job-table")).to_contain_text("v1 is live")
         page.get_by_label("Go live").uncheck()
         page.get_by_role("button", name="Upload and retrain").click()
+        expect(page.locator("#job-table")).to_contain_text("it brings nothing new")
+        page.get_by_role("button", name="Accept").click()
+        page.get_by_role("dialog").get_by_role("button", name="Accept").click()
         expect(page.locator("#job-table")).to_contain_text("v2 is published and held")
+        expect(page.locator("#version-table")).to_contain_text("against v1")
 
         page.get_by_role("button", name="Activate v2").focus()
         page.wait_for_timeout(2000)  # The focus must outlast a refresh.

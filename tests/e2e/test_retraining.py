@@ -2,11 +2,12 @@ import gzip
 import signal
 
 import numpy as np
-import pyarrow.csv
 
 from harness.processes import CTRSERVE, Process, wait_for
 from harness.server import Server
-from tests.helpers import queue_retrain
+from tests.helpers import queue_retrain, write_parquet
+from training.jobs.worker import JOB_NICENESS
+from training.synthetic import shop
 
 
 def test_upload_retrain_gate_swap_and_roll_back_over_http(store, next_day, records, tmp_path):
@@ -21,28 +22,34 @@ def test_upload_retrain_gate_swap_and_roll_back_over_http(store, next_day, recor
         assert job["progress"]["step"] > 0
         assert server.predict(records)["version"] == "v3"
 
-        table = pyarrow.csv.read_csv(next_day)
+        table = shop(shift=0.5).sample(30_000, seed=2)[0]
         shuffled = table.set_column(
             0, "click", [np.random.default_rng(0).permutation(table["click"])]
         )
-        pyarrow.csv.write_csv(shuffled, tmp_path / "shuffled.csv")
-        job = server.wait_for_job(
-            queue_retrain(server, (tmp_path / "shuffled.csv").read_bytes())["job_id"]
-        )
-        assert (job["state"], job["activated"]) == ("succeeded", False)
+        content = write_parquet(tmp_path / "shuffled", shuffled).read_bytes()
+        job = server.wait_for_job(queue_retrain(server, content)["job_id"])
+        assert (job["state"], job["suspect"], job["version"]) == ("succeeded", True, None)
+        assert "the labels look shuffled" in job["reason"]
+        assert server.metric("suspect_logs") == 1
+        accepted = server.admin.post(f"/jobs/{job['job_id']}/accept").raise_for_status().json()
+        job = server.wait_for_job(accepted["job_id"])
+        assert (job["version"], job["activated"]) == ("v4", False)
         assert "check the labels" in job["reason"]
         assert server.predict(records)["version"] == "v3"
+        assert (server.metric("suspect_logs"), server.metric("jobs_since_activation")) == (0, 2)
 
         assert server.admin.post("/models/v4/activate").json()["active"] == "v4"
         assert [server.admin.post("/rollback").json()["active"] for _ in range(2)] == ["v3", "v1"]
-        assert server.metric("jobs", state="succeeded") == 2
+        assert server.metric("jobs", state="succeeded") == 3
 
 
 def test_jobs_wait_for_a_worker_and_end_cleanly_however_it_ends(store, next_day):
     endless = {"fit": {"epochs": 10_000, "patience": 10_000}}
 
     def training_process(worker):
-        return wait_for(lambda: next((p for p in worker.family() if p.nice() == 19), None))
+        return wait_for(
+            lambda: next((p for p in worker.family() if p.nice() == JOB_NICENESS), None)
+        )
 
     with Server(store.root) as server:
         dropped, *queued = [

@@ -1,14 +1,18 @@
 """Measures of ranking and calibration. Labels may be shares of a row's impressions."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from model_store.bundle.manifest import Metrics
 from model_store.common.compiled import Doubles
 from training.common.outcomes import Outcomes
 
-_RESAMPLES = 1000
-# Rows are resampled in this many fixed random blocks, so that the cost does not grow with them.
-_BLOCKS = 2000
+Z_95 = 1.96
+# For a normal distribution, the standard deviation over the median absolute one
+MAD_TO_DEVIATION = 1.48
+# With fewer rows of either outcome, an interval cannot be trusted.
+FEWEST_CLICKS = 50
 
 
 def _group_aucs(scores: Doubles, outcomes: Outcomes, groups: np.ndarray) -> tuple[Doubles, Doubles]:
@@ -44,38 +48,39 @@ def log_loss(probabilities: Doubles, outcomes: Outcomes) -> float:
 
 
 def summarise(probabilities: Doubles, outcomes: Outcomes) -> Metrics:
-    """A figure that needs both classes is None without them."""
-    clicks = float(outcomes.labels @ outcomes.weights)
-    rate = clicks / outcomes.weights.sum()
+    """Figures with their 95% intervals. One that needs both classes is None without them."""
+    labels, weights = outcomes.labels, outcomes.weights
+    clicks = float(labels @ weights)
+    rate = clicks / weights.sum()
     loss = log_loss(probabilities, outcomes)
     entropy = log_loss(np.full(len(probabilities), rate), outcomes) if 0 < rate < 1 else None
     metrics: Metrics = {
         "auc": auc(probabilities, outcomes),
+        "auc_interval": auc_interval(probabilities, outcomes),
         "logloss": loss,
+        "logloss_interval": ratio_interval(losses(probabilities, labels) * weights, weights),
         "normalised_entropy": entropy and loss / entropy,
-        "predicted_over_observed": float(probabilities @ outcomes.weights) / clicks
-        if clicks
-        else None,
+        "predicted_over_observed": None,
+        "predicted_over_observed_interval": None,
         "rows": len(probabilities),
         "clicks": clicks,
+        "too_few": min(outcomes.class_rows) < FEWEST_CLICKS,
     }
+    if clicks:
+        metrics["predicted_over_observed"] = float(probabilities @ weights) / clicks
+        metrics["predicted_over_observed_interval"] = ratio_interval(
+            probabilities * weights, labels * weights
+        )
     if outcomes.groups is not None:
         metrics["grouped_auc"] = auc(probabilities, outcomes, outcomes.groups)
     return metrics
 
 
 def ratio_interval(numerators: Doubles, denominators: Doubles) -> tuple[float, float]:
-    """A 95% bootstrap interval for sum(numerators) / sum(denominators), keeping rows paired."""
-    random = np.random.default_rng(0)
-    count = min(len(numerators), _BLOCKS)
-    blocks = random.permutation(len(numerators)) % count
-    draws = random.multinomial(count, np.full(count, 1 / count), _RESAMPLES)
-    above, below = (
-        draws @ np.bincount(blocks, numerators),
-        draws @ np.bincount(blocks, denominators),
-    )
-    low, high = np.quantile(above / np.maximum(below, 1e-12), [0.025, 0.975])
-    return float(low), float(high)
+    """A 95% interval for sum(numerators) / sum(denominators), by the delta method on its logarithm."""
+    above, below = numerators.sum(), denominators.sum()
+    factor = np.exp(Z_95 * np.linalg.norm(numerators / above - denominators / below))
+    return float(above / below / factor), float(above / below * factor)
 
 
 def auc_interval(scores: Doubles, outcomes: Outcomes) -> tuple[float, float] | None:
@@ -90,7 +95,7 @@ def auc_interval(scores: Doubles, outcomes: Outcomes) -> tuple[float, float] | N
         mass = np.bincount(ranks, opposite)
         beaten = (np.cumsum(mass) - mass / 2)[ranks] / opposite.sum()
         variance += float(((own * (beaten - expected)) ** 2).sum() / own.sum() ** 2)
-    margin = 1.96 * variance**0.5
+    margin = Z_95 * variance**0.5
     return max(value - margin, 0.0), min(value + margin, 1.0)
 
 
@@ -105,3 +110,10 @@ def reliability(probabilities: Doubles, outcomes: Outcomes) -> list[tuple[float,
         for rows in groups
         if (weights := outcomes.weights[rows]).any()
     ]
+
+
+def variance_between(values: Sequence[float]) -> float:
+    """How much a series jitters, from its median step, which a lasting change does not move."""
+    if len(values) < 3:
+        return 0.0
+    return float((MAD_TO_DEVIATION * np.median(np.abs(np.diff(values)))) ** 2 / 2)

@@ -16,6 +16,16 @@ class Outcomes(NamedTuple):
     def has_both_classes(self) -> bool:
         return bool(self.labels @ self.weights and (1 - self.labels) @ self.weights)
 
+    @property
+    def class_rows(self) -> tuple[int, int]:
+        """How many rows have a click, and how many an impression without one."""
+        counted = self.labels[self.weights > 0]
+        return int((counted > 0).sum()), int((counted < 1).sum())
+
+    @property
+    def click_rate(self) -> float:
+        return float(self.labels @ self.weights / self.weights.sum())
+
     def take(self, rows: np.ndarray | slice) -> "Outcomes":
         groups = None if self.groups is None else self.groups[rows]
         return Outcomes(self.labels[rows], self.weights[rows], groups)

@@ -1,44 +1,63 @@
-"""A log's rows, divided for training and for what the new version may claim not to have seen."""
+"""What becomes of each row: a log's own, and in a retrain the replayed ones after them."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from model_store.bundle import file_names
-from model_store.bundle.manifest import Lineage
+from model_store.bundle.lineage import Ancestor, Lineage, SourceLog
+from model_store.bundle.reader import Bundle
 from model_store.common.compiled import Keys
 from model_store.common.errors import UserError, quoted
-from model_store.common.names import fold_name
-from model_store.features.schema import Schema
+from model_store.common.names import JOINED_LABEL
+from model_store.recipe import Recipe
 from training.common.outcomes import Outcomes, join_outcomes
-from training.data.inputs import Inputs
-from training.data.labels import read_event_times, read_outcomes
-from training.data.log import Log
-from training.data.split import (
-    RESERVED,
-    TRAIN,
-    VALID,
-    Split,
-    content_hashes,
-    row_hashes,
-    split_rows,
-)
+from training.data.intake import Inputs, Intake
+from training.history.history import History, SampleFacts
+from training.history.profile import Profile
+from training.history.split import RESERVED, SKIPPED, TRAIN, VALID, Split, split_rows
+
+_KEPT_SOURCES = 100
+
+
+@dataclass
+class Retrain:
+    """What a retrain knows that a first training does not."""
+
+    # The log's rows that are split and learned as new, and those that are not used at all.
+    new: np.ndarray
+    skipped: np.ndarray
+    # The lineage to go on with and its history, unless this log starts another.
+    lineage: Lineage | None = None
+    history: History | None = None
+    # The version whose weights to go on from.
+    parent: Bundle | None = None
+    # Whether the lineage has had this very log, which then adds nothing to its record.
+    is_repeat: bool = False
+    # Of the latest logs, this one included
+    profiles: list[Profile] = field(default_factory=list)
+    accepted: list[str] = field(default_factory=list)
+    # How far an accepted change has moved the odds of a click; replayed rows are moved alike.
+    odds_change: float = 1.0
 
 
 @dataclass
 class Division:
-    """Where each row of the log goes, and what the new version's lineage will have seen."""
+    """Each array has an entry for each of the log's rows, then for each replayed one."""
 
     outcomes: Outcomes
-    hashes: Keys
-    split: Split
+    ids: Keys
+    sides: np.ndarray
+    by_time: bool
+    # Which of the lineage's logs a row came from, counting from 1
+    log_numbers: np.ndarray
+    # The log's own new rows
+    new: np.ndarray
+    # The rows whose values the parent's vocabulary has counted
+    counted: np.ndarray
     lineage: Lineage
-    # Hashes of validation rows that the parent's lineage was fitted on in the end.
-    fitted_before: Keys
 
     def rows(self, side: int) -> np.ndarray:
-        return np.asarray(self.split.sides == side)
+        return np.asarray(self.sides == side)
 
 
 def require_both_classes(outcomes: Outcomes, where: str) -> None:
@@ -56,42 +75,120 @@ def _validate_on_both_classes(sides: np.ndarray, outcomes: Outcomes, hashes: Key
             sides[spare[np.argsort(hashes[spare])[: len(spare) // 10 + 1]]] = VALID
 
 
-def divide(log: Log, schema: Schema, inputs: Inputs, say: Callable[[str], None]) -> Division:
-    outcomes = join_outcomes(
-        list(log.map(lambda batch, _: read_outcomes(batch, schema, inputs.recipe)))
-    )
-    if np.ptp(outcomes.labels) == 0:
-        first = next(log.map(lambda batch, _: batch))
-        label = quoted(first.cells([schema.label]).text(0, 0))
-        require_both_classes(
-            outcomes, f"{first.path}, where {schema.label!r} is {label} from {first.place(0)} on"
+def _require_two_labels(intake: Intake) -> None:
+    if np.ptp(intake.outcomes.labels) == 0:
+        first = next(intake.log.map(lambda batch, _: batch))
+        name = intake.schema.label
+        label = quoted(first.cells([name]).text(0, 0))
+        where = f"{first.path}, where {name!r} is {label} from {first.place(0)} on"
+        require_both_classes(intake.outcomes, where)
+
+
+def _lineage(intake: Intake, inputs: Inputs, retrain: Retrain, split: Split) -> Lineage:
+    """The earlier lineage, with this log added."""
+    earlier = retrain.lineage or Lineage(hashed_columns=intake.hashed_columns, reserved=True)
+    lineage = earlier.model_copy(deep=True)
+    if intake.schema.label != JOINED_LABEL:
+        lineage.outcome = intake.schema.label
+    if not retrain.is_repeat:
+        outcomes = intake.outcomes.take(retrain.new)
+        first_time, last_time = intake.time_range(retrain.new) or (None, None)
+        source = SourceLog(
+            files=inputs.describe_files(),
+            file_count=len(inputs.train),
+            rows=len(outcomes.labels),
+            clicks=float(outcomes.labels @ outcomes.weights),
+            first_time=first_time,
+            last_time=last_time,
+            accepted=retrain.accepted,
         )
-    baseline = inputs.baseline.manifest.lineage if inputs.baseline else None
-    names = (
-        baseline.hashed_columns if baseline else sorted(fold_name(f.name) for f in schema.fields)
+        lineage.sources = [*lineage.sources, source][-_KEPT_SOURCES:]
+        lineage.logs += 1
+        lineage.rows += source.rows
+    # A retrain learns what earlier versions kept in reserve.
+    lineage.reserved = inputs.recipe.reserve and not split.by_time and not retrain.lineage
+    if learned := intake.time_range(retrain.new & (split.sides != RESERVED)):
+        # Accepting a late log says that its times are the right ones.
+        before = None if "late" in retrain.accepted else earlier.seen_until
+        lineage.seen_until = max(learned[1], before or -np.inf)
+    lineage.parent, lineage.ancestors = None, []
+    if parent := retrain.parent:
+        lineage.parent = parent.version
+        ancestors = [
+            Ancestor(id=parent.id, version=parent.version),
+            *parent.manifest.lineage.ancestors,
+        ]
+        lineage.ancestors = ancestors[:_KEPT_SOURCES]
+    return lineage
+
+
+def _add_replay(
+    division: Division, intake: Intake, recipe: Recipe, retrain: Retrain, history: History
+) -> Division:
+    """Add the history's sample to the log, less any rows that the log itself supplies."""
+    supplied = intake.hashed.ids[~retrain.skipped & (~retrain.new | retrain.is_repeat)]
+    chosen = ~np.isin(history.facts.ids, supplied)
+    intake.log.extend(history.sample_batches([each.name for each in intake.schema.fields], chosen))
+    facts = SampleFacts._make(array[chosen] for array in history.facts)
+    # Stored weights are those of full traffic; this log may have dropped some of its negatives.
+    outcomes = Outcomes(facts.labels, facts.weights).before_sampling(
+        retrain.odds_change / recipe.negative_rate
     )
-    contents = log.map(lambda batch, rows: content_hashes(batch, names, outcomes.labels[rows]))
-    hashes = row_hashes(np.concatenate(list(contents)))
-    times = None
-    if schema.time:
-        times = np.concatenate(list(log.map(lambda batch, _: read_event_times(batch, schema))))
+    if division.outcomes.groups is not None:
+        outcomes = outcomes._replace(groups=np.zeros(len(facts.ids), np.uint64))
+    parents_logs = retrain.parent.manifest.lineage.logs if retrain.parent else 0
+    counted = (facts.log_numbers <= parents_logs) & (facts.sides == TRAIN)
+    return replace(
+        division,
+        outcomes=join_outcomes([division.outcomes, outcomes]),
+        ids=np.concatenate([division.ids, facts.ids]),
+        sides=np.concatenate([division.sides, np.full(len(facts.ids), TRAIN, np.uint8)]),
+        log_numbers=np.concatenate([division.log_numbers, facts.log_numbers]),
+        new=np.concatenate([division.new, np.zeros(len(facts.ids), bool)]),
+        counted=np.concatenate([division.counted, counted]),
+    )
+
+
+def split_new_rows(
+    intake: Intake,
+    new: np.ndarray,
+    recipe: Recipe,
+    *,
+    validate: bool = True,
+    is_retrain: bool = True,
+) -> Split:
+    hashes = intake.hashed.hashes[new]
+    times = None if intake.times is None else intake.times[new]
     split = split_rows(
-        hashes, times, reserve=inputs.recipe.reserve, validate=not inputs.valid, baseline=baseline
+        hashes, times, reserve=recipe.reserve, validate=validate, is_retrain=is_retrain
     )
-    if not inputs.valid:
-        _validate_on_both_classes(split.sides, outcomes, hashes)
-    seen_until = None if times is None else times[split.sides != RESERVED].max()
-    lineage = Lineage(hashed_columns=names, reserved=split.hash_reserved, seen_until=seen_until)
-    division = Division(outcomes, hashes, split, lineage, hashes[:0])
-    if inputs.baseline and baseline and inputs.warm_start:
-        fitted = np.load(inputs.baseline.path / file_names.FITTED)
-        learned = division.rows(VALID) & np.isin(hashes, fitted)
-        if 2 * learned.sum() > division.rows(VALID).sum():
-            say(f"{inputs.baseline.version} has learned the validation rows, so this starts cold.")
-        else:
-            split.sides[learned] = TRAIN
-            division.fitted_before = fitted
-            lineage.parent = inputs.baseline.version
-            lineage.reserved = lineage.reserved and baseline.reserved
-            lineage.seen_until = max(filter(None, (seen_until, baseline.seen_until)), default=None)
-    return division
+    if validate:
+        _validate_on_both_classes(split.sides, intake.outcomes.take(new), hashes)
+    return split
+
+
+def divide(intake: Intake, inputs: Inputs, retrain: Retrain | None) -> Division:
+    _require_two_labels(intake)
+    nothing = np.zeros(intake.log.rows, bool)
+    plan = retrain or Retrain(new=~nothing, skipped=nothing)
+    of_new = split_new_rows(
+        intake, plan.new, inputs.recipe, validate=not inputs.valid, is_retrain=retrain is not None
+    )
+    sides = np.where(plan.skipped, SKIPPED, TRAIN).astype(np.uint8)
+    sides[plan.new] = of_new.sides
+    lineage = _lineage(intake, inputs, plan, Split(sides, of_new.by_time))
+    division = Division(
+        intake.outcomes,
+        intake.hashed.ids,
+        sides,
+        of_new.by_time,
+        log_numbers=np.full(len(sides), lineage.logs, np.int32),
+        new=plan.new,
+        counted=nothing,
+        lineage=lineage,
+    )
+    return (
+        _add_replay(division, intake, inputs.recipe, plan, plan.history)
+        if plan.history
+        else division
+    )

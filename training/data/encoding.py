@@ -1,5 +1,9 @@
 """A file's rows through the encoder, with errors that name the line."""
 
+from dataclasses import replace
+
+import pyarrow as pa
+
 from model_store.features.cells.values import LEFT_OUT, NOT_A_NUMBER
 from model_store.features.encoder import Encoded, Encoder, describe_problem, first_problem
 from training.readers.batch import Batch
@@ -16,7 +20,7 @@ def encode_batch(encoder: Encoder, batch: Batch, *, as_served: bool = False) -> 
         elif as_served:
             cells.starts[:, column] = -LEFT_OUT
     encoded = encoder.encode(cells)
-    if problem := first_problem(encoded.status):
+    if not batch.lenient and (problem := first_problem(encoded.status)):
         row, column = problem
         status = encoded.status[row, column]
         message = describe_problem(fields[column].name, status, cells.text(row, column))
@@ -24,3 +28,12 @@ def encode_batch(encoder: Encoder, batch: Batch, *, as_served: bool = False) -> 
             message += ". Write numbers plainly, as in 1234.5, or train the column as a category"
         raise batch.error(row, message)
     return encoded
+
+
+def encode_with_gaps(encoder: Encoder, batch: Batch) -> Encoded:
+    """As `encode_batch`, but a field whose column the log lacks is missing."""
+    table = batch.table
+    for field in encoder.schema.request_fields:
+        if not batch.has(field.name):
+            table = table.append_column(field.name, pa.repeat("", len(batch)))
+    return encode_batch(encoder, replace(batch, table=table))

@@ -2,20 +2,25 @@
 
 import numpy as np
 
+from model_store.bundle.reader import Bundle
 from model_store.common.compiled import Doubles
 from model_store.common.errors import UserError, quoted
-from model_store.common.names import fold_name, plain_name
+from model_store.common.names import (
+    CLICK_NAMES,
+    JOINED_LABEL,
+    JOINED_TIME,
+    PERHAPS_LABELS,
+    fold_name,
+    plain_name,
+)
 from model_store.features.cells.values import AS_BOOLEAN, AS_CATEGORY, AS_NUMBER, KNOWN, LEFT_OUT
 from model_store.features.encoder import describe_problem
 from model_store.features.schema import Schema
 from model_store.features.types.timestamp import read_time_column
-from model_store.feedback.log import JOINED_LABEL
-from model_store.recipe import Recipe
+from model_store.recipe import Recipe, recipe_of
 from training.common.outcomes import Outcomes
 from training.readers.batch import Batch, column_named
 
-_LABELS = {"label", "click", "clicked", "isclick", "isclicked", "clk"}
-_PERHAPS_LABELS = {"clicks", "target", "y"}  # These also name features.
 _IMPRESSIONS = {"impressions", "imps"}
 
 
@@ -29,8 +34,8 @@ def find_label(columns: list[str], recipe: Recipe, base: Schema | None) -> tuple
     elif base and fold_name(base.label) in named:
         label = named[fold_name(base.label)]
     else:
-        found = [name for name in columns if plain_name(name) in _LABELS]
-        found = found or [name for name in columns if plain_name(name) in _PERHAPS_LABELS]
+        found = [name for name in columns if plain_name(name) in CLICK_NAMES]
+        found = found or [name for name in columns if plain_name(name) in PERHAPS_LABELS]
         if len(found) != 1:
             cause = "Several columns could be" if found else "No column is named as"
             names = ", ".join(map(quoted, (found or columns)[:50]))
@@ -93,3 +98,17 @@ def read_event_times(batch: Batch, schema: Schema) -> Doubles:
     wanted = "every row needs its event time (or set time = false)"
     _check(batch, schema.time, status[:, 0] == KNOWN, wanted)
     return seconds[:, 0]
+
+
+def schema_for_labelled(bundle: Bundle, columns: list[str], recipe: Recipe) -> Schema:
+    """A version's schema, with the label and the event time as a log with these columns has them."""
+    schema = bundle.schema
+    if schema.label == JOINED_LABEL:  # Trained on feedback; logs still have their own label.
+        own = {"label": bundle.outcome or "", "impressions": recipe_of(bundle).impressions}
+        schema = schema.model_copy(update=own)
+    label, impressions = find_label(columns, recipe, schema)
+    names = set(map(fold_name, columns))
+    times = [name for name in (JOINED_TIME, schema.time) if name and fold_name(name) in names]
+    return schema.model_copy(
+        update={"label": label, "impressions": impressions, "time": next(iter(times), None)}
+    )

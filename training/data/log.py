@@ -36,19 +36,24 @@ class Log:
         self._parked: list[tuple[Batch, Path, slice]] = []
         self._names: dict[str, str] = {}
         self._present: dict[str, int] = {}
-        self.rows = 0
+        self._folder = folder
+        self.rows = self.size_bytes = 0
+        self.extend(batches)
+        self.columns = list(self._names.values())
+        self.weighted_items = any(header.weighted_items for header, _, _ in self._parked)
+
+    def extend(self, batches: Iterable[Batch]) -> None:
         for batch in batches:
-            path = folder / f"{len(self._parked)}.arrow"
+            path = self._folder / f"{len(self._parked)}.arrow"
             with pa.ipc.new_file(path, batch.table.schema) as writer:
                 writer.write(batch.table)
             header = replace(batch, table=batch.table.schema.empty_table())
             self._parked.append((header, path, slice(self.rows, self.rows + len(batch))))
             self.rows += len(batch)
+            self.size_bytes += batch.table.nbytes
             for name, column in zip(batch.table.column_names, batch.table.columns, strict=True):
                 name = self._names.setdefault(fold_name(name), name)
                 self._present[name] = self._present.get(name, 0) + len(batch) - column.null_count
-        self.columns = list(self._names.values())
-        self.weighted_items = any(header.weighted_items for header, _, _ in self._parked)
 
     def has(self, name: str) -> bool:
         return fold_name(name) in self._names
@@ -77,10 +82,13 @@ class Log:
         draws = np.random.default_rng(0).random(self.rows, np.float32)
         return np.asarray(among & (draws < limit / max(int(among.sum()), 1)))
 
-    def take(self, mask: np.ndarray, names: list[str]) -> dict[str, pa.Array]:
+    def take_by_batch(self, mask: np.ndarray, names: list[str]) -> Iterator[list[pa.Array]]:
         def take_rows(batch: Batch, rows: slice) -> list[pa.Array]:
             chosen = np.flatnonzero(mask[rows])
             return [batch.column(name).take(chosen) for name in names]
 
-        pieces = zip(*self.map(take_rows), strict=True)
+        return self.map(take_rows)
+
+    def take(self, mask: np.ndarray, names: list[str]) -> dict[str, pa.Array]:
+        pieces = zip(*self.take_by_batch(mask, names), strict=True)
         return {name: pa.concat_arrays(piece) for name, piece in zip(names, pieces, strict=True)}

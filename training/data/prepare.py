@@ -1,16 +1,14 @@
 """From log files to a schema, a vocabulary and encoded rows on disk."""
 
-import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 
 from model_store.bundle import file_names
-from model_store.bundle.manifest import Lineage
+from model_store.bundle.lineage import Lineage
 from model_store.bundle.reader import Bundle
 from model_store.common.names import fold_name
 from model_store.features.cells.from_arrow import cells_of
@@ -18,41 +16,48 @@ from model_store.features.encoder import Encoder
 from model_store.features.schema import Schema
 from model_store.recipe import Recipe
 from training.common.outcomes import Outcomes, join_outcomes
-from training.data.division import Division, divide, require_both_classes
+from training.data.division import Division, Retrain, divide, require_both_classes
 from training.data.encoding import encode_batch
-from training.data.inference.roles import decide_roles, format_roles
-from training.data.inputs import Inputs
+from training.data.intake import Inputs, Intake
 from training.data.labels import read_event_times, read_outcomes
 from training.data.leaks import refuse_leaks
 from training.data.log import Log
 from training.data.rows import Rows, Shards, join_rows
-from training.data.split import (
+from training.data.vocabulary import (
+    add_counts,
+    carry_counts,
+    choose_vocabulary,
+    count_values,
+    index_of,
+    read_vocabulary,
+)
+from training.history.split import (
     RESERVED,
     TRAIN,
     VALID,
 )
-from training.data.vocabulary import build_vocabulary, count_values, index_of, read_vocabulary
 from training.readers import read_batches
 from training.readers.batch import Batch
 
 _MAX_HELD_ROWS = 500_000
 _LEAK_SAMPLE_ROWS = 40_000
 _SCALE_SAMPLE_ROWS = 200_000
+_RECENT_ROWS = 50_000
+# Knots from fewer rows than this are chosen anew each time that the rows have doubled.
+_ENOUGH_FOR_KNOTS = 50_000
 
 
 @dataclass
 class Prepared:
-    log: Log
+    intake: Intake
     division: Division
     encoder: Encoder
     vocabulary: pa.Table
     train: Shards
     # "valid", and "reserved" and "test" where there are such rows.
     held: dict[str, tuple[Rows, Outcomes]]
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return hashlib.sha256(np.sort(self.division.hashes).data).hexdigest()
+    # A sample of the log's own training and validation rows, if there are replayed ones too.
+    recent: Rows | None
 
     @property
     def own_validation(self) -> bool:
@@ -92,21 +97,42 @@ def _known_values(parent: Bundle, schema: Schema) -> pa.Table:
     return known.set_column(0, "field", [fields]).filter(fields >= 0)
 
 
-def _learn_values(
-    log: Log, schema: Schema, recipe: Recipe, training: np.ndarray, parent: Bundle | None
-) -> pa.Table:
-    """Fit the schema's knots and scales, and return the vocabulary."""
+def _fit_scales(intake: Intake, division: Division, recipe: Recipe, parent: Bundle | None) -> None:
+    log, schema, lineage = intake.log, intake.schema, division.lineage
+    training = division.rows(TRAIN)
+    unfitted = [field for field in schema.fields if field.needs_fitting]
     if parent:
         _inherit_scales(schema, parent.schema)
-    scaled = [f for f in schema.fields if f.needs_fitting]
-    sample = log.take(log.pick(_SCALE_SAMPLE_ROWS, training), [field.name for field in scaled])
-    for field in scaled:
+        knot_rows = parent.manifest.lineage.knot_rows or rows_learned(parent)
+        lineage.knot_rows = knot_rows
+        if knot_rows >= _ENOUGH_FOR_KNOTS or training.sum() < 2 * knot_rows:
+            return
+        unfitted = [field for field in unfitted if field.ordered_rows]
+    lineage.knot_rows = int(training.sum())
+    sample = log.take(log.pick(_SCALE_SAMPLE_ROWS, training), [field.name for field in unfitted])
+    for field in unfitted:
         is_event_time = fold_name(field.name) == fold_name(schema.time or "")
         field.fit(cells_of([sample[field.name]]), recipe.knots, is_event_time)
-    counted = log.map(
-        lambda batch, rows: count_values(batch, schema, np.flatnonzero(training[rows]))
-    )
-    return build_vocabulary(counted, recipe, _known_values(parent, schema) if parent else None)
+
+
+def rows_learned(bundle: Bundle) -> int:
+    """Where its lineage kept no account, an estimate from its validation rows."""
+    return bundle.manifest.lineage.rows or int(10 * bundle.manifest.metrics["valid"]["rows"])
+
+
+def _learn_vocabulary(
+    intake: Intake, division: Division, recipe: Recipe, parent: Bundle | None
+) -> pa.Table:
+    def count(rows: np.ndarray) -> pa.Table:
+        by_batch = intake.log.map(
+            lambda batch, span: count_values(batch, intake.schema, np.flatnonzero(rows[span]))
+        )
+        return add_counts(by_batch, recipe)
+
+    counts = count(division.rows(TRAIN) & ~division.counted)
+    if parent:
+        counts = carry_counts(counts, _known_values(parent, intake.schema), count(division.counted))
+    return choose_vocabulary(counts, recipe)
 
 
 def _encode_log(
@@ -118,6 +144,8 @@ def _encode_log(
         "valid": division.rows(VALID),
         "reserved": log.pick(_MAX_HELD_ROWS, division.rows(RESERVED)),
     }
+    if (training & ~division.new).any():
+        masks["recent"] = log.pick(_RECENT_ROWS, division.new & ~division.rows(RESERVED))
 
     def encode(batch: Batch, span: slice) -> tuple[Shards, list[Rows]]:
         rows = _rows(encoder, batch, division.outcomes.take(span))
@@ -147,23 +175,24 @@ def _encode_files(
     return join_rows(rows), join_outcomes(outcomes)
 
 
-def prepare(inputs: Inputs, workspace: Path, say: Callable[[str], None]) -> Prepared:
-    recipe = inputs.recipe
-    baseline = inputs.baseline
-    log = Log(read_batches(inputs.train, recipe.encoding), workspace / "log")
-    schema, roles = decide_roles(
-        log, recipe, baseline.schema if baseline and inputs.keep_schema else None
-    )
-    say(format_roles(roles, schema))
-
-    division = divide(log, schema, inputs, say)
+def prepare(
+    intake: Intake,
+    inputs: Inputs,
+    workspace: Path,
+    say: Callable[[str], None],
+    retrain: Retrain | None = None,
+) -> Prepared:
+    recipe, schema = inputs.recipe, intake.schema
+    parent = retrain.parent if retrain else None
+    own_rows = intake.log.rows
+    division = divide(intake, inputs, retrain)
     training = division.rows(TRAIN)
     require_both_classes(division.outcomes.take(training), f"the {training.sum()} training rows")
-    vocabulary = _learn_values(
-        log, schema, recipe, training, baseline if division.lineage.parent else None
-    )
+    _fit_scales(intake, division, recipe, parent)
+    vocabulary = _learn_vocabulary(intake, division, recipe, parent)
     encoder = Encoder(schema, index_of(vocabulary, schema))
-    train, held = _encode_log(log, encoder, division, workspace / "shards")
+    train, held = _encode_log(intake.log, encoder, division, workspace / "shards")
+    recent = held.pop("recent")[0] if "recent" in held else None
     if inputs.valid:
         held["valid"] = _encode_files(inputs.valid, encoder, recipe, division.lineage)
     if inputs.test:
@@ -173,7 +202,11 @@ def prepare(inputs: Inputs, workspace: Path, say: Callable[[str], None]) -> Prep
     )
     refuse_leaks(schema, train.sample(_LEAK_SAMPLE_ROWS), recipe.keep)
 
+    replayed = intake.log.rows - own_rows
+    of_which = f" ({replayed:,} replayed from earlier logs)" if replayed else ""
     sizes = ", ".join(f"{rows.size:,} {name}" for name, (rows, _) in held.items())
-    how = "time" if division.split.by_time else "row hash"
-    say(f"Rows: {train.size:,} training, {sizes} (split by {how}); {len(vocabulary):,} values.")
-    return Prepared(log, division, encoder, vocabulary, train, held)
+    how = "time" if division.by_time else "row hash"
+    say(
+        f"Rows: {train.size:,} training{of_which}, {sizes} (split by {how}); {len(vocabulary):,} values."
+    )
+    return Prepared(intake, division, encoder, vocabulary, train, held, recent)

@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from model_store.common.compiled import KeyMatrix
+from model_store.common.compiled import KeyMatrix, Keys
 from model_store.features.cells.from_arrow import cells_of, texts_of
 from model_store.features.cells.values import AS_CATEGORY
 from model_store.features.index import build_index
@@ -42,12 +42,16 @@ def count_values(batch: Batch, schema: Schema, rows: np.ndarray) -> pa.Table:
     return pa.concat_tables(tables)
 
 
+def _field_keys(table: pa.Table) -> Keys:
+    return np.asarray(table["key"].to_numpy() + table["field"].to_numpy().astype(np.uint64))
+
+
 def _merged(tables: list[pa.Table]) -> pa.Table:
     """One line for each field and key, with the first spelling and the first `idle`."""
     table = pa.concat_tables(tables)
     if not table.num_rows:
         return table
-    keys = table["key"].to_numpy() + table["field"].to_numpy().astype(np.uint64)
+    keys = _field_keys(table)
     order = np.argsort(keys)
     firsts = np.flatnonzero(np.diff(keys[order], prepend=~keys[order[:1]]))
     counts = np.add.reduceat(table["count"].to_numpy()[order], firsts)
@@ -55,13 +59,12 @@ def _merged(tables: list[pa.Table]) -> pa.Table:
 
 
 def _most_common(table: pa.Table, limit: int) -> pa.Table:
-    return table.take(np.argsort(-table["count"].to_numpy(), kind="stable")[:limit])
+    """A value counts half for each retrain that it has been absent from."""
+    recent_counts = table["count"].to_numpy() * 0.5 ** table["idle"].to_numpy()
+    return table.take(np.argsort(-recent_counts, kind="stable")[:limit])
 
 
-def build_vocabulary(
-    counted: Iterable[pa.Table], recipe: Recipe, known: pa.Table | None
-) -> pa.Table:
-    """Join the batches' counts with the values of an earlier version, if any."""
+def add_counts(counted: Iterable[pa.Table], recipe: Recipe) -> pa.Table:
     tables = [_COLUMNS.empty_table()]
     for table in counted:
         tables.append(table)
@@ -70,13 +73,23 @@ def build_vocabulary(
             # Past this many candidates the rarest are dropped early, and lose their count so far.
             if len(tables[0]) > 2 * recipe.max_values:
                 tables = [_most_common(tables[0], recipe.max_values)]
-    if known is not None:
-        # A known value stays however rare it now is, and its old count fades.
-        counts = np.maximum(known["count"].to_numpy() // 2, recipe.min_count)
-        idle = known["idle"].to_numpy() + np.int32(1)
-        tables.append(known.set_column(3, "count", [counts]).set_column(4, "idle", [idle]))
+    return _merged(tables)
+
+
+def carry_counts(fresh: pa.Table, known: pa.Table, replayed: pa.Table) -> pa.Table:
+    """Add the counts of a log to the parent's vocabulary.
+
+    A value that the parent found too rare may have been in the replayed rows; that counts too.
+    """
+    known = known.set_column(4, "idle", [known["idle"].to_numpy() + np.int32(1)])
+    keys = _field_keys(replayed)
+    too_rare = np.isin(keys, _field_keys(fresh)) & ~np.isin(keys, _field_keys(known))
+    return _merged([fresh, known, replayed.filter(too_rare)])
+
+
+def choose_vocabulary(counts: pa.Table, recipe: Recipe) -> pa.Table:
     wanted = (pc.field("count") >= recipe.min_count) & (pc.field("idle") < recipe.retire_after)
-    return _most_common(_merged(tables).filter(wanted), recipe.max_values).combine_chunks()
+    return _most_common(counts.filter(wanted), recipe.max_values).combine_chunks()
 
 
 def index_of(vocabulary: pa.Table, schema: Schema) -> KeyMatrix:

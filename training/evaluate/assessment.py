@@ -4,10 +4,14 @@ from typing import NamedTuple
 
 from model_store.bundle.manifest import Calibration, Metrics
 from model_store.scoring.scorer import to_probabilities
-from training.common.metrics import reliability, summarise
+from training.common.metrics import reliability, summarise, variance_between
+from training.data.division import Retrain
 from training.data.prepare import Prepared
-from training.evaluate.calibration import calibrate
+from training.data.rows import Rows
+from training.evaluate.calibration import ScoredRows, calibrate
+from training.evaluate.profiling import logit
 from training.fit.strategies.adaptation import Fitted
+from training.fit.strategies.distillation import Teacher
 
 _TRAINING_SAMPLE_ROWS = 20_000
 
@@ -18,27 +22,41 @@ class Assessment(NamedTuple):
     reliability: list[tuple[float, float]]
 
 
-def assess(fitted: Fitted, data: Prepared, negative_rate: float) -> Assessment:
+def _from_lineage(retrain: Retrain | None) -> tuple[Calibration | None, float]:
+    """The parent's calibration, and the click rate's variance between the earlier logs."""
+    if not (retrain and retrain.parent):
+        return None, 0.0
+    rates = [logit(profile.click_rate) for profile in retrain.profiles]
+    return retrain.parent.manifest.calibration, variance_between(rates)
+
+
+def assess(
+    fitted: Fitted, data: Prepared, negative_rate: float, retrain: Retrain | None
+) -> Assessment:
+    def scored(model: Teacher, rows: Rows) -> ScoredRows:
+        return model.logits(rows), rows.outcomes
+
     sample = data.train.sample(_TRAINING_SAMPLE_ROWS)
     final = {name: (fitted.model.logits(rows), found) for name, (rows, found) in data.held.items()}
     held = final["valid"]
-    twin_scores = {}
-    if fitted.validated is not fitted.model:
-        # Validation figures must be those of a model that has not learned the rows.
-        held = fitted.validated.logits(data.valid), held[1]
-        on_train = fitted.validated.logits(sample), sample.outcomes
-        own = calibrate(held, held, on_train, negative_rate)
-        twin_scores["valid"] = to_probabilities(held[0], own)
-    if fitted.teachers_logits is not None:
-        held = fitted.teachers_logits, held[1]
-    on_train = fitted.model.logits(sample), sample.outcomes
-    calibration = calibrate(held, final["valid"], on_train, negative_rate)
+    has_learned_valid = fitted.stand_in is not fitted.model
+    if has_learned_valid:
+        held = fitted.stand_in.logits(data.valid), held[1]
+    recent_rows = fitted.like_next_log or data.recent
+    recent = scored(fitted.model, recent_rows) if recent_rows else final["valid"]
+    calibration = calibrate(
+        held, recent, scored(fitted.model, sample), negative_rate, *_from_lineage(retrain)
+    )
 
     scores = {name: to_probabilities(logits, calibration) for name, (logits, _) in final.items()}
-    scored = {
-        name: (twin_scores.get(name, scores[name]), outcomes.before_sampling(negative_rate))
+    if has_learned_valid:
+        own = calibrate(held, held, scored(fitted.stand_in, sample), negative_rate)
+        scores["valid"] = to_probabilities(held[0], own)
+    judged = {
+        name: (scores[name], outcomes.before_sampling(negative_rate))
         for name, (_, outcomes) in final.items()
         if outcomes.weights.any()
     }
-    metrics = {name: summarise(*pair) for name, pair in scored.items()}
-    return Assessment(calibration, metrics, reliability(*scored.get("test", scored["valid"])))
+    metrics = {name: summarise(*pair) for name, pair in judged.items()}
+    metrics["valid"]["estimate"] = has_learned_valid
+    return Assessment(calibration, metrics, reliability(*judged.get("test", judged["valid"])))

@@ -9,6 +9,7 @@ from training.common.outcomes import Outcomes
 
 # Prior standard deviations. A thousand held-out rows alone would put the level off by a tenth.
 _SCALE_SPREAD = 0.2
+_SCALE_DRIFT = 0.05  # From a parent's scale
 _LEVEL_SPREAD = 0.03
 _SMALLEST_SCALE = 0.01
 
@@ -43,17 +44,26 @@ def _shift(logits: Doubles, outcomes: Outcomes, scale: float) -> float:
 
 
 def calibrate(
-    held: ScoredRows, valid: ScoredRows, train: ScoredRows, negative_rate: float
+    held: ScoredRows,
+    recent: ScoredRows,
+    train: ScoredRows,
+    negative_rate: float,
+    parent: Calibration | None = None,
+    daily_variance: float = 0.0,
 ) -> Calibration:
     """`held` is the validation rows scored by a model that has not learned from them, and sets the
-    scale. `valid` and `train` are scored by the final model, and set the shift."""
-    centre, chance = _centre(*held)
-    prior = np.array([1.0, centre])
-    precision = np.array([_SCALE_SPREAD**-2, 1e-3])
+    scale. `recent` and `train` are scored by the final model, and set the shift.
+
+    `daily_variance` is how much the click rate, in logits, moves from one log to the next and back.
+    """
+    centre = _centre(*held)[0]
+    prior = np.array([parent.scale if parent else 1.0, centre])
+    precision = np.array([(_SCALE_DRIFT if parent else _SCALE_SPREAD) ** -2, 1e-3])
     scale = max(_newton(held[0] - centre, held[1], prior, precision)[0], _SMALLEST_SCALE)
     expected = _shift(*train, scale)
-    gap = _shift(*valid, scale) - expected
-    # Validation rows that disagree beyond chance are believed.
+    gap = _shift(*recent, scale) - expected
+    # Recent rows that disagree beyond chance are believed.
+    chance = max(_centre(*recent)[1], daily_variance)
     spread = max(_LEVEL_SPREAD**2, gap**2 - 3 * chance)
     shift = expected + gap * spread / (spread + chance)
     return Calibration(scale=scale, shift=shift + np.log(negative_rate))

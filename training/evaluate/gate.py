@@ -1,82 +1,195 @@
-"""Whether a new version may replace the active one, judged on rows that neither has seen."""
+"""Whether a new version may replace the active one, judged on rows that neither has learned."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from statistics import NormalDist
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from model_store.bundle.manifest import Metrics
+from model_store.bundle.reader import Bundle
+from model_store.bundle.verdict import Evidence, Verdict, VerdictName
 from model_store.common.compiled import Doubles
 from model_store.common.errors import UserError
-from model_store.recipe import GateSettings, recipe_of
-from model_store.registry.jobs import Verdict
+from model_store.recipe import GateSettings
 from model_store.scoring.scorer import Scorer
-from training.common.metrics import losses, ratio_interval, summarise
-from training.common.outcomes import Outcomes, join_outcomes
-from training.data.encoding import encode_batch
-from training.data.labels import read_outcomes
-from training.data.prepare import Prepared
-from training.readers.batch import Batch
+from training.common.metrics import losses, summarise
+from training.common.outcomes import Outcomes
+from training.data.intake import Intake
+from training.evaluate.scoring import score_rows, some_of
 
-_MAX_ROWS = 500_000
+_FALSE_PASSES = 0.05
 
 
-def judge(new: Doubles, active: Doubles, outcomes: Outcomes, settings: GateSettings) -> Verdict:
-    """`outcomes` count as they would at the true click rate."""
-    labels, weights = outcomes.labels, outcomes.weights
-    rate = np.clip(np.average(labels, weights=weights), 1e-9, 1 - 1e-9)
-    loss, active_loss, constant_loss = (
-        losses(p, labels) * weights for p in (new, active, np.full(len(new), rate))
+def weigh(candidate: Doubles, baseline: Doubles, outcomes: Outcomes) -> Evidence:
+    """From two versions' scores. `outcomes` count as they would at the true click rate."""
+    if not outcomes.weights.any():
+        return Evidence()
+    own, others = (
+        losses(each, outcomes.labels) * outcomes.weights for each in (candidate, baseline)
     )
-    change = [ratio - 1 for ratio in ratio_interval(loss, active_loss)]
-    entropy = ratio_interval(loss, constant_loss)
-    level = ratio_interval(new * weights, labels * weights)
-    figures = {
-        "new": summarise(new, outcomes),
-        "active": summarise(active, outcomes),
-        "logloss_change": float(loss.sum() / active_loss.sum() - 1),
-        "logloss_change_interval": change,
-        "normalised_entropy_interval": entropy,
-        "predicted_over_observed_interval": level,
-    }
-    predicted = float(new @ weights / (labels @ weights))
-    found = f"changes log loss by {change[0]:+.2%} to {change[1]:+.2%}"
-    if change[1] > settings.margin:
-        reason = (
-            f"it {found}, which does not rule out a loss beyond the margin of {settings.margin:.2%}"
-        )
-    elif entropy[1] >= 1:
-        # With broken labels the active version looks bad too, and a constant would beat it.
-        reason = "it is not clearly better than predicting the average click rate; check the labels"
-    elif abs(predicted - 1) > settings.calibration and not level[0] <= 1 <= level[1]:
-        reason = f"it is not calibrated: it predicts {predicted:.2f} times the observed clicks"
-    else:
-        return Verdict(passed=True, reason=f"it {found} and is calibrated", figures=figures)
-    return Verdict(passed=False, reason=reason, figures=figures)
+    residuals = own - others * own.sum() / others.sum()
+    clicked_rows, unclicked_rows = outcomes.class_rows
+    return Evidence(
+        rows=len(own),
+        clicked_rows=clicked_rows,
+        unclicked_rows=unclicked_rows,
+        candidate_loss=own.sum(),
+        baseline_loss=others.sum(),
+        variance=residuals @ residuals,
+    )
 
 
-def run_gate(data: Prepared, new: Scorer, active: Scorer) -> Verdict:
-    recipe = recipe_of(new.bundle)
-    chosen = data.log.pick(_MAX_ROWS, data.division.split.gate_rows)
+class LossChange(NamedTuple):
+    """The candidate's log loss over the baseline's, less 1, and its interval."""
 
-    def score(batch: Batch, span: slice) -> tuple[Doubles, Doubles, Outcomes]:
-        rows = np.flatnonzero(chosen[span])
-        part = batch.take(rows)
-        scores = [scorer.score(encode_batch(scorer.encoder, part)) for scorer in (new, active)]
-        return scores[0], scores[1], read_outcomes(part, data.schema, recipe)
+    value: float
+    low: float
+    high: float
 
-    try:
-        new_scores, active_scores, pieces = zip(*data.log.map(score), strict=True)
-    except UserError as error:
+    @classmethod
+    def of(cls, evidence: Evidence) -> "LossChange":
+        """A 95% interval at the first look, and a wider one at each later look.
+
+        Look k may err upwards with chance 0.05 / (k (k + 1)), and those chances add up to 0.05.
+        """
+        look = max(evidence.looks, 1)
+        errors = NormalDist().inv_cdf(1 - _FALSE_PASSES / (look * (look + 1)))
+        value = evidence.candidate_loss / evidence.baseline_loss - 1
+        margin = errors * evidence.variance**0.5 / evidence.baseline_loss
+        return cls(value, value - margin, value + margin)
+
+    def __str__(self) -> str:
+        return f"{self.value:+.2%} ({self.low:+.2%} to {self.high:+.2%})"
+
+
+def has_enough(evidence: Evidence, settings: GateSettings) -> bool:
+    return min(evidence.clicked_rows, evidence.unclicked_rows) >= settings.min_clicks
+
+
+def _miscalibration(new: Metrics, active: Metrics, settings: GateSettings) -> str | None:
+    """The hours that a gate sees may be unusual ones, so it also asks how the baseline does."""
+    if not (interval := new["predicted_over_observed_interval"]) or interval[0] <= 1 <= interval[1]:
+        return None
+    ratio = new["predicted_over_observed"]
+    if abs(ratio - 1) <= max(
+        settings.calibration, abs(active["predicted_over_observed"] - 1) + settings.calibration / 2
+    ):
+        return None
+    return f"it is not calibrated: it predicts {ratio:.2f} times the observed clicks"
+
+
+@dataclass
+class Gate:
+    baseline: Bundle
+    settings: GateSettings
+    # From the undecided versions that the candidate goes on from
+    earlier: Evidence = field(default_factory=Evidence)
+    # If the rows did not pass the data check, the labels may mean nothing.
+    doubts_labels: bool = False
+    # Whether the next retrain can go on from the candidate
+    is_continued: bool = True
+
+    def verdict(
+        self,
+        name: VerdictName,
+        text: str,
+        *,
+        keeps_rows: bool = True,
+        evidence: Evidence | None = None,
+        figures: dict[str, Any] | None = None,
+    ) -> Verdict:
+        keeps_rows = keeps_rows and self.is_continued
+        if name == "undecided":
+            text += (
+                ". The next retrain goes on from it; or try"
+                if keeps_rows
+                else ". To go further, try"
+            )
+            text += " it as a canary, or activate it"
         return Verdict(
-            passed=False, reason=f"{active.version} cannot score this log: {error}".rstrip(".")
+            verdict=name,
+            passed=name == "better",
+            reason=f"{name.capitalize()}: {text}.",
+            compared_with=self.baseline.version,
+            compared_with_id=self.baseline.id,
+            figures=figures or {},
+            evidence=evidence or self.earlier,
+            keeps_rows=keeps_rows,
         )
-    outcomes = join_outcomes(list(pieces))
-    counted = outcomes.weights > 0
-    clicks = int(min((outcomes.labels > 0)[counted].sum(), (outcomes.labels < 1)[counted].sum()))
-    if clicks < recipe.gate.min_clicks:
-        reason = (
-            f"there are too few clicks to tell: the {len(counted)} rows that neither lineage has "
-            f"seen have {clicks} of the rarer outcome, and the gate needs {recipe.gate.min_clicks}"
+
+    def _doubt(
+        self, own: Evidence, evidence: Evidence, new: Metrics, active: Metrics
+    ) -> str | None:
+        """Why the candidate cannot be called better, although it is not clearly worse."""
+        if not has_enough(evidence, self.settings):
+            return f"the gate needs {self.settings.min_clicks} clicks and as many other rows, and there are too few to tell"
+        if LossChange.of(evidence).high > self.settings.margin:
+            return f"that is too few rows to rule out a rise of {self.settings.margin:.2%}"
+        if LossChange.of(own).low > 0:
+            return "it does worse on the latest rows than the versions before it did on theirs"
+        if self.doubts_labels and (new["auc_interval"] or (0, 0))[0] <= 0.5:
+            return "it ranks them no better than chance; check the labels"
+        return _miscalibration(new, active, self.settings)
+
+    def judge(self, candidate: Doubles, baseline: Doubles, outcomes: Outcomes) -> Verdict:
+        """From both versions' scores of rows that neither has learned."""
+        name = self.baseline.version
+        own = weigh(candidate, baseline, outcomes)
+        if not own.rows:
+            return self.verdict(
+                "undecided", f"{name} has learned every row on which it could be compared"
+            )
+        evidence = self.earlier + own + Evidence(looks=1)
+        change = LossChange.of(evidence)
+        new, active = summarise(candidate, outcomes), summarise(baseline, outcomes)
+        found = (
+            f"its log loss is {new['logloss']:.4f} and {name}'s is {active['logloss']:.4f}, on "
+            f"{own.rows:,} rows with {new['clicks']:,.0f} clicks"
         )
-        return Verdict(
-            passed=False, reason=reason, figures={"rows": len(counted), "clicks": clicks}
-        )
-    scores = np.concatenate(new_scores), np.concatenate(active_scores)
-    return judge(*scores, outcomes.before_sampling(recipe.negative_rate), recipe.gate)
+        if self.earlier.rows:
+            found += f". With the {self.earlier.rows:,} rows that judged the versions it goes on from, the change is {change}"
+        else:
+            found += f": a change of {change}"
+
+        figures = {
+            "new": new,
+            "active": active,
+            "logloss_change": change.value,
+            "logloss_change_interval": [change.low, change.high],
+        }
+        verdict = partial(self.verdict, evidence=evidence, figures=figures)
+        if has_enough(evidence, self.settings) and change.low > 0:
+            is_slight = change.high <= self.settings.margin
+            rows = (
+                "learns its rows again"
+                if is_slight and self.is_continued
+                else "leaves its rows out"
+            )
+            step = (
+                f"Check the log and the settings. The next retrain starts from {name}, and {rows}"
+            )
+            return verdict("worse", f"{found}. {step}", keeps_rows=is_slight)
+        if doubt := self._doubt(own, evidence, new, active):
+            return verdict("undecided", f"{found}, but {doubt}")
+        if change.high >= 0:
+            found += f", which rules out a rise of {self.settings.margin:.2%}"
+        return verdict("better", found)
+
+    def run(
+        self,
+        candidate: Scorer,
+        baseline: Scorer,
+        intake: Intake,
+        rows: np.ndarray,
+        negative_rate: float,
+    ) -> Verdict:
+        chosen = some_of(intake.log, rows)
+        try:
+            scores = [score_rows(scorer, intake.log, chosen) for scorer in (candidate, baseline)]
+        except UserError as error:
+            cause = f"it and {baseline.version} cannot both score this log: {error}".rstrip(".")
+            return self.verdict("undecided", cause, keeps_rows=False)
+        outcomes = intake.outcomes.take(chosen[: len(rows)]).before_sampling(negative_rate)
+        return self.judge(scores[0], scores[1], outcomes)

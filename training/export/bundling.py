@@ -2,11 +2,11 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
 import torch
-from numpy.typing import NDArray
 from safetensors.torch import save
 
 from model_store.bundle import file_names
@@ -95,7 +95,6 @@ def write_bundle(
     data: Prepared,
     manifest: Manifest,
     details: Details,
-    fitted: NDArray[np.uint64],
     say: Callable[[str], None],
 ) -> Scorer:
     """Returns the bundle loaded as a server would load it."""
@@ -131,7 +130,6 @@ def write_bundle(
     arrays = {
         file_names.EMBEDDINGS: table,
         file_names.INDEX: data.encoder.index,
-        file_names.FITTED: fitted,
         file_names.DRIFT_BUCKETS: buckets,
         file_names.DRIFT_COUNTS: drift.count_buckets(
             data.train.sample().ids, schema.main_slots, buckets
@@ -153,3 +151,12 @@ def write_bundle(
     manifest.checksums = {path.name: checksum(path) for path in sorted(folder.iterdir())}
     write_model(folder / file_names.MANIFEST, manifest, durable=False)
     return Scorer(Bundle(folder), threads=torch.get_num_threads())
+
+
+def amend_bundle(bundle: Bundle, **changes: Any) -> None:
+    """Change an unpublished bundle's manifest, and its report to match."""
+    manifest = bundle.manifest.model_copy(update=changes)
+    report = bundle.path / file_names.REPORT
+    report.write_text(render_report(manifest, bundle.details, bundle.schema), encoding="utf-8")
+    manifest.checksums[file_names.REPORT] = checksum(report)
+    write_model(bundle.path / file_names.MANIFEST, manifest, durable=False)

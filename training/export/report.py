@@ -9,6 +9,7 @@ from jinja2 import Environment, StrictUndefined
 
 from model_store.bundle.details import Details
 from model_store.bundle.manifest import Manifest
+from model_store.bundle.provenance import SOURCE_HEADINGS, describe_source
 from model_store.features.schema import Schema
 
 _WIDTH = 460
@@ -72,6 +73,9 @@ def render_report(manifest: Manifest, details: Details, schema: Schema) -> str:
     )
     return template.render(
         manifest=manifest,
+        label=manifest.lineage.outcome or schema.label,
+        source_headings=SOURCE_HEADINGS,
+        sources=list(map(describe_source, manifest.lineage.sources)),
         plots=plots,
         types={field.name: field.type for field in schema.fields},
         importance=sorted(details.importance.items(), key=lambda item: -item[1]),

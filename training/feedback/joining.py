@@ -16,12 +16,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from model_store.common.files import replacing
-from model_store.common.names import fold_name
+from model_store.common.names import JOINED_LABEL, JOINED_TIME, fold_name
 from model_store.features.cells.context import merge_context
 from model_store.features.cells.values import LEFT_OUT
 from model_store.feedback.joined import JOINED
-from model_store.feedback.log import JOINED_LABEL, JOINED_TIME, SERVED_ROLES
 from model_store.feedback.request_ids import request_time
+from model_store.feedback.roles import SERVED_ROLES
 from model_store.feedback.settings import LoopSettings
 from model_store.registry.paths import FEEDBACK_FOLDER_SECONDS, Span, StorePaths
 

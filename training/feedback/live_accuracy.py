@@ -19,30 +19,19 @@ _SCORES = ["version", "role", "probability"]
 def _accuracy(version: str, role: str, probabilities: np.ndarray, clicked: np.ndarray) -> Accuracy:
     outcomes = Outcomes(clicked.astype(float), np.ones(len(clicked)))
     summary = metrics.summarise(probabilities, outcomes)
-
-    def estimate(name: str, interval: tuple[float, float] | None) -> Estimate | None:
-        value = summary[name]
-        return (
-            None
-            if value is None or not interval
-            else Estimate(value=value, low=interval[0], high=interval[1])
-        )
-
-    loss = estimate(
-        "logloss",
-        metrics.ratio_interval(metrics.losses(probabilities, outcomes.labels), outcomes.weights),
-    )
-    assert loss
+    estimates = {
+        name: Estimate(value=summary[name], low=interval[0], high=interval[1])
+        for name in ("logloss", "auc", "predicted_over_observed")
+        if (interval := summary[f"{name}_interval"])
+    }
     return Accuracy(
         version=version,
         role=role,
         impressions=len(clicked),
         clicks=int(clicked.sum()),
-        logloss=loss,
-        auc=estimate("auc", metrics.auc_interval(probabilities, outcomes)),
-        predicted_over_observed=estimate(
-            "predicted_over_observed", metrics.ratio_interval(probabilities, outcomes.labels)
-        ),
+        logloss=estimates["logloss"],
+        auc=estimates.get("auc"),
+        predicted_over_observed=estimates.get("predicted_over_observed"),
         reliability=metrics.reliability(probabilities, outcomes),
     )
 

@@ -29,8 +29,7 @@ def keep_schedule(store: Store, settings: LoopSettings, now: float) -> None:
         return
     fresh = read_joined(store.paths, last - settings.attribution_seconds, ["time"])
     if any(total >= schedule.min_new_rows for total in accumulate(map(len, fresh))):
-        source = {"feedback": True, "last_seconds": schedule.last_seconds}
-        job = jobs.submit(RetrainRequest.stored(schedule.settings | source))
+        job = jobs.submit(RetrainRequest.stored(schedule.request))
         store.audit("retrain", actor="schedule", job=job.job_id, request=job.request)
 
 

@@ -13,6 +13,7 @@ from training.data.rows import Rows
 # Any value is hidden this often, shared among the fields, so that every field's rows get examples.
 _RECORD_RATE = 0.02
 _ENOUGH_MISSING = 30
+_NEW_VALUE_RATE = 0.3
 
 
 @dataclass
@@ -22,6 +23,8 @@ class RowLayout:
     schema: Schema
     row_fields: Tensor
     counts: Tensor  # Infinite for the fields' own rows
+    # In a warm start, the rows of the values that the parent did not know
+    is_new: Tensor | None = None
 
     @classmethod
     def of(cls, schema: Schema, vocabulary: pa.Table) -> "RowLayout":
@@ -35,6 +38,8 @@ class IdDropout(nn.Module):
     """A value seen n times passes for unseen with probability strength / (strength + n).
 
     Unseen values are most like rare ones, and the model cannot lean on a rare value's own row.
+    In a warm start they are more like the values that are new in this log: on a news site, those
+    are the most clicked.
     """
 
     chances: Tensor
@@ -52,6 +57,8 @@ class IdDropout(nn.Module):
         # Where real gaps train the missing row, false ones would blur what a gap means.
         gaps = (sample.ids[:, first_slots[:-1]] == first_rows).sum(axis=0)
         chances = strength / (strength + layout.counts) + rate
+        if layout.is_new is not None:
+            chances = torch.where(layout.is_new, chances.clamp(min=_NEW_VALUE_RATE), chances)
         constants = {
             "chances": torch.where(layout.counts.isfinite(), chances, 0),
             "missing_rows": first_rows[slot_fields].astype(np.int32),

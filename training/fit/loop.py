@@ -35,7 +35,7 @@ _ROWS_PER_VALIDATION = 250_000
 _NORM_ROWS = 4096
 
 
-class History(FitRecord):
+class FitProgress(FitRecord):
     """How a fit is going."""
 
     model_config = ConfigDict(allow_inf_nan=True)
@@ -64,10 +64,12 @@ class Fitter:
     progress: Progress
     seed: int
     checkpoints: Path | None = None
-    # In a warm start, the model to go on from.
-    parent: ClickModel | None = None
+    # Whether the model has been trained already. Rows that this fit never uses then stay as they are.
+    warm: bool = False
+    # The rows that the model will have learned in all, if more than `train` has.
+    lineage_rows: int = 0
     deadline: float = math.inf
-    histories: list[History] = field(default_factory=list)
+    histories: list[FitProgress] = field(default_factory=list)
     stages: Iterator[int] = field(default_factory=count)
 
     def say(self, message: str) -> None:
@@ -138,7 +140,7 @@ class Fitter:
         if settings.forgetting:
             id_dropout = IdDropout(self.layout, self.train.sample(), settings.forgetting)
             id_dropout.to(self.device)
-        return Stepper(model, settings, id_dropout, grda, warm=self.parent is not None)
+        return Stepper(model, settings, id_dropout, grda, warm=self.warm)
 
     def _is_out_of_time(self) -> bool:
         return (
@@ -156,7 +158,7 @@ class Fitter:
                 if self._is_out_of_time():
                     break
 
-    def _validate(self, model: ClickModel, history: History, started: float) -> float:
+    def _validate(self, model: ClickModel, history: FitProgress, started: float) -> float:
         """The monitored figure, of which less is better."""
         logits = model.logits(self.valid)
         outcomes = self.valid.outcomes
@@ -180,7 +182,7 @@ class Fitter:
             return per_epoch * -(-_FEWEST_STEPS // per_epoch)
         return -(-per_epoch // min(-(-self.train.size // _ROWS_PER_VALIDATION), 10))
 
-    def fit(self, model: ClickModel, title: str, epochs: float | None = None) -> History:
+    def fit(self, model: ClickModel, title: str, epochs: float | None = None) -> FitProgress:
         """Leave the best weights in `model`. With `epochs`, run exactly so long, unvalidated."""
         settings = self.settings
         per_epoch = self.steps_per_epoch
@@ -193,7 +195,7 @@ class Fitter:
             self.checkpoints and self.checkpoints / f"checkpoint-{seed}",
             {"model": model, "average": average.model, "best": best, "stepper": stepper},
         )
-        history = History(
+        history = FitProgress(
             **checkpoint.restore() or {"title": title, "settings": settings.model_dump()}
         )
         if history.step:

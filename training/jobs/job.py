@@ -1,25 +1,25 @@
-"""One retraining job: train, gate, publish and, if the gate passes, activate."""
+"""One retraining job: check the log, train, gate, publish and, if the gate passes, activate."""
 
 import time
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from model_store.bundle.reader import Bundle
+from model_store.bundle.verdict import Verdict, standing
 from model_store.common.errors import BadBundle, NotReady, UserError
-from model_store.common.input_files import files_within
-from model_store.common.names import fold_name
-from model_store.feedback.joined import training_lines
-from model_store.recipe import Recipe, recipe_of
-from model_store.registry.jobs import JobProgress, Jobs, RetrainRequest, Verdict, dataset_path
+from model_store.recipe import Recipe, unknown_settings
+from model_store.registry.jobs import Finding, JobProgress, Jobs, RetrainRequest
 from model_store.registry.rollout import Rollout
 from model_store.registry.store import Store
 from model_store.scoring.scorer import Scorer
-from training.common.machine import set_up_torch
 from training.common.progress import Progress
-from training.data.inputs import Inputs
-from training.evaluate.gate import run_gate
-from training.fit.strategies.warm_start import NETWORK_SETTINGS
-from training.pipeline import Trained, build_bundle
+from training.data.intake import Intake, read_intake
+from training.data.prepare import Prepared
+from training.history.split import RESERVED
+from training.history.suspects import set_aside
+from training.jobs.planning import Plan, Planner
+from training.jobs.request import inputs_for, recipe_for
+from training.jobs.start import find_start
 
 
 class _JobProgress(Progress):
@@ -44,116 +44,134 @@ class _JobProgress(Progress):
                 )
 
 
-def _recipe(request: RetrainRequest, base: Bundle | None) -> Recipe:
-    recipe = recipe_of(base).inheritable() if base else Recipe()
-    settings = request.settings
-    if base and settings.get("model", recipe.model) != recipe.model:
-        # One model's settings mean nothing to another.
-        recipe = recipe.model_copy(
-            update={name: getattr(Recipe(), name) for name in NETWORK_SETTINGS}
+def _why_held(job_id: str, findings: list[Finding]) -> str:
+    causes = "; ".join(finding.message for finding in findings)
+    if findings[0].check == "overlap":
+        step = "Send a newer log. To train on this one again, change a setting or set `warm_start` to false."
+    else:
+        step = f"Mend the log and send it again. If the change is real, accept it: POST /admin/jobs/{job_id}/accept."
+    return f"The log is held, and nothing was trained: {causes}. {step}"
+
+
+class _Retraining:
+    def __init__(self, jobs: Jobs, job_id: str, holding: ExitStack) -> None:
+        self._jobs = jobs
+        self._store = jobs.store
+        self._id = job_id
+        self._holding = holding
+        self._request = RetrainRequest.stored(jobs.get(job_id).request)
+        self._progress = _JobProgress(jobs, job_id)
+        self._notes: list[str] = []
+
+    def _hold(self, version: str) -> None:
+        """Keep retention from removing it."""
+        self._holding.enter_context(self._store.lock(version, shared=True))
+
+    def _find_active(self) -> Bundle | None:
+        """Unless it is a synthetic starter."""
+        with self._store.lock("rollout"), suppress(NotReady):
+            active = self._store.bundle()
+            self._hold(active.version)
+            return None if active.manifest.synthetic else active
+        return None
+
+    def run(self, data_dir: Path | None, device: str) -> None:
+        store, request = self._store, self._request
+        active = self._find_active()
+        workspace = self._holding.enter_context(store.workspace(f"job-{self._id}"))
+        base = active if request.inherit else None
+        recipe = recipe_for(request, base)
+        inputs = inputs_for(request, recipe, base, store, data_dir, workspace)
+        hashed_columns = active.manifest.lineage.hashed_columns if active else None
+        intake = read_intake(inputs, workspace, self._progress.say, base, hashed_columns)
+        self._notes = intake.notes
+        if base and (unknown := unknown_settings(base)):
+            intake.notes.append(
+                f"Settings of {base.version} that need a later ctrserve are left out: {unknown}."
+            )
+        plan = self._plan(intake, recipe, active) if active else None
+        if plan and plan.check.findings and not request.accept:
+            self._hold_log(plan, intake)
+            return
+
+        # Only now, so that a held log never waits for PyTorch to load.
+        from training.common.machine import set_up_torch
+        from training.pipeline import build_bundle
+
+        retrain = plan.retrain if plan else None
+        trained = build_bundle(
+            inputs, intake, store, workspace, self._progress, set_up_torch(device), retrain
         )
-    if request.feedback:
-        if request.weight or request.negative_rate != 1:
-            raise UserError("Joined feedback is neither weighted nor down-sampled.")
-    elif base:
-        before = recipe_of(base)
-        for name, unset in (("negative_rate", "1"), ("weight", "null")):
-            if getattr(before, name) != getattr(recipe, name) and name not in settings:
-                raise UserError(
-                    f"{base.version} was trained with {name} = {getattr(before, name)!r}, which "
-                    f"describes its data. Give this log's {name}, or {unset} for none."
-                )
-    return recipe.updated(settings)
-
-
-def _paths(
-    request: RetrainRequest, inputs: Inputs, store: Store, data_dir: Path | None, workspace: Path
-) -> list[Path]:
-    if request.dataset is not None:
-        return [dataset_path(store, request.dataset)]
-    if request.files:
-        return files_within(data_dir, request.files)
-    keys = None
-    if inputs.baseline and inputs.keep_schema:
-        named = [
-            *(field.name for field in inputs.baseline.schema.fields),
-            *inputs.recipe.columns,
-            inputs.recipe.group or "",
-        ]
-        keys = set(map(fold_name, named))
-    since = time.time() - request.last_seconds if request.last_seconds else 0
-    path = workspace / "feedback.jsonl"
-    with path.open("wb") as file:
-        file.writelines(training_lines(store.paths, since, keys))
-    if not path.stat().st_size:
-        raise UserError(
-            "There is no joined feedback yet: no attribution window has closed on a shown record."
-        )
-    return [path]
-
-
-def _verdict(trained: Trained, baseline: Bundle | None) -> Verdict:
-    if baseline is None:
-        return Verdict(passed=True, reason="there is no real version to compare it with")
-    try:
-        verdict = run_gate(trained.data, trained.scorer, Scorer(baseline))
-    except BadBundle as error:
-        verdict = Verdict(passed=False, reason=str(error).rstrip("."))
-    return verdict.model_copy(update={"compared_with": baseline.version})
-
-
-def _retrain(jobs: Jobs, job_id: str, data_dir: Path | None, device: str) -> None:
-    store = jobs.store
-    request = RetrainRequest.stored(jobs.get(job_id).request)
-    progress = _JobProgress(jobs, job_id)
-    baseline = None
-    with ExitStack() as stack:
-        with store.lock("rollout"), suppress(NotReady):
-            active = store.bundle()
-            stack.enter_context(store.lock(active.version, shared=True))
-            baseline = None if active.manifest.synthetic else active
-        workspace = stack.enter_context(store.workspace(f"job-{job_id}"))
-        base = baseline if request.inherit else None
-        recipe = _recipe(request, base)
-        inputs = Inputs(
-            [],
-            recipe,
-            baseline=baseline,
-            keep_schema=bool(base),
-            warm_start=bool(base) and request.warm_start,
-        )
-        inputs.train = _paths(request, inputs, store, data_dir, workspace)
-        trained = build_bundle(inputs, store, workspace, progress, set_up_torch(device), job=job_id)
-        verdict = _verdict(trained, baseline)
-        with jobs.editing(job_id) as job:
+        verdict = self._judge(plan, trained.scorer, trained.data, recipe)
+        trained.record(job=self._id, gate=verdict)
+        with self._jobs.editing(self._id) as job:
             if job.state != "running":
                 return
-            job.version = version = store.publish(trained.scorer.bundle.path)
+            job.version = version = trained.publish(store, held=not request.activate)
             job.gate = verdict
-        stack.enter_context(store.lock(version, shared=True))
-        activated = False
-        reason = verdict.reason
-        rollout = Rollout(store, f"job {job_id}")
+        self._hold(version)
+        for path in plan.cleared if plan else ():
+            path.unlink(missing_ok=True)
+        self._go_live(version, verdict)
+
+    def _plan(self, intake: Intake, recipe: Recipe, active: Bundle) -> Plan:
+        with self._store.lock("rollout"):
+            start = find_start(self._store, active, recipe)
+            self._hold(start.rows_from.version)
+        plan = Planner(self._store, self._request, recipe, intake, active, start).plan()
+        self._notes = plan.check.notes
+        for note in plan.check.notes[len(intake.notes) :]:
+            self._progress.say(note)
+        with self._jobs.editing(self._id) as job:
+            job.check = plan.check
+        return plan
+
+    def _hold_log(self, plan: Plan, intake: Intake) -> None:
+        if plan.checked is not None and plan.checked.any():
+            set_aside(self._store, self._id, intake.hashed, plan.checked)
+        reason = _why_held(self._id, plan.check.findings)
+        self._notes = []
+        with self._jobs.editing(self._id) as job:
+            job.gate = Verdict(
+                passed=False, reason=reason, compared_with=plan.gate.baseline.version
+            )
+        self._finish(reason, activated=False)
+
+    def _judge(self, plan: Plan | None, scorer: Scorer, data: Prepared, recipe: Recipe) -> Verdict:
+        if plan is None:
+            return Verdict(passed=True, reason="There is no real version to compare it with.")
+        gate = plan.gate
+        if plan.incomparable:
+            return gate.verdict("undecided", plan.incomparable, keeps_rows=False)
         try:
-            if verdict.passed and not request.activate and store.state().serving.active != version:
-                reason += ", but the request said not to activate it"
-            elif verdict.passed and baseline:
-                activated = bool(rollout.activate(version, replacing=baseline.version))
-            elif verdict.passed and not (activated := rollout.replace_starter(version)):
-                reason = "another version became active meanwhile"
-        except UserError as error:
-            activated = store.state().serving.active == version
-            reason = str(error).rstrip(".")
-    with jobs.editing(job_id) as job:
-        job.state = "succeeded"
-        job.activated = activated
-        job.reason = f"{version} is {'live' if activated else 'published and held'}: {reason}."
-        progress.say(job.reason)
+            baseline = Scorer(gate.baseline)
+        except BadBundle as error:
+            return gate.verdict("undecided", str(error).rstrip("."), keeps_rows=False)
+        rows = data.division.rows(RESERVED)[: len(plan.unlearned)] & plan.unlearned
+        return gate.run(scorer, baseline, data.intake, rows, recipe.negative_rate)
+
+    def _go_live(self, version: str, verdict: Verdict) -> None:
+        note = ""
+        if verdict.passed and self._request.activate:
+            note = Rollout(self._store, f"job {self._id}").go_live(version, verdict.compared_with)
+        elif verdict.passed:
+            note = "The request said not to activate it."
+        activated = self._store.state().serving.active == version
+        self._finish(f"{standing(version, activated)} {verdict.reason} {note}".strip(), activated)
+
+    def _finish(self, reason: str, activated: bool) -> None:
+        with self._jobs.editing(self._id) as job:
+            if job.state == "running":
+                job.state = "succeeded"
+                job.activated = activated
+                job.reason = " ".join([reason, *self._notes])
+        self._progress.say(reason)
 
 
 def run_job(store: Store, job_id: str, data_dir: Path | None, device: str) -> None:
     jobs = Jobs(store)
     try:
-        _retrain(jobs, job_id, data_dir, device)
+        with ExitStack() as holding:
+            _Retraining(jobs, job_id, holding).run(data_dir, device)
     except (UserError, OSError, MemoryError) as error:
         jobs.end_abruptly(job_id, str(error) or "Memory ran out.")

@@ -19,6 +19,8 @@ from model_store.registry.retention import Retention, prune
 from model_store.registry.store import Store
 from training.common.allocators import return_freed_memory
 
+# Beside a serving worker that wants a whole core, a job gets about a sixth of it.
+JOB_NICENESS = 7
 _POLL_SECONDS = 0.2
 _PRUNE_SECONDS = 600
 _log = structlog.get_logger()
@@ -26,9 +28,7 @@ _log = structlog.get_logger()
 
 def _job_process(store: Store, job_id: str, data_dir: Path | None, device: str) -> None:
     return_freed_memory()
-    os.nice(19)
-    # At this priority a thread is often held up, and the others would spin while they wait for it.
-    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    os.nice(JOB_NICENESS)
     with store.paths.job_log(job_id).open("a") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())

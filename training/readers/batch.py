@@ -33,6 +33,8 @@ class Batch:
     # Records of JSON Lines and libsvm may leave columns out.
     ragged: bool = False
     weighted_items: bool = False
+    # In replayed rows, a value that no longer fits its field counts as missing.
+    lenient: bool = False
     _positions: dict[str, int] = field(init=False)
 
     def __post_init__(self) -> None:

@@ -8,7 +8,15 @@ import numpy as np
 import pydantic
 from pydantic import ConfigDict
 
-from model_store.common.compiled import ByteMatrix, DoubleMatrix, FloatMatrix, IdMatrix, KeyMatrix
+from model_store.common.compiled import (
+    ByteMatrix,
+    DoubleMatrix,
+    Doubles,
+    FloatMatrix,
+    IdMatrix,
+    Ints,
+    KeyMatrix,
+)
 from model_store.common.data_models import Strict
 from model_store.features.cells.times import TimeFormat
 from model_store.features.cells.values import AS_CATEGORY, Cells, Readings
@@ -82,6 +90,10 @@ class Field(Column):
     has_vocabulary: ClassVar[bool] = False
     # Whether rounding a value would make it another value, as it would an id.
     is_exact: ClassVar[bool] = True
+    # Whether any spelling of a float will do, NaN's included.
+    takes_any_spelling: ClassVar[bool] = False
+    # Whether its values move on by themselves, so that a new distribution each day is no fault.
+    moves_with_time: ClassVar[bool] = False
     # Its datatype in the Open Inference Protocol.
     tensor_datatype: ClassVar[str] = "BYTES"
 
@@ -111,6 +123,10 @@ class Field(Column):
 
     def inherit(self, parent: Self) -> None:
         """Take an earlier version's scale, for which its rows of the table were trained."""
+
+    def rows_from(self, parent: Self) -> tuple[Ints, Doubles]:
+        """Where each of its own rows lies among the parent's: a row, and the next one's share."""
+        return np.arange(self.own_rows), np.zeros(self.own_rows)
 
     # Encoding
 

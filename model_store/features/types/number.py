@@ -98,6 +98,15 @@ class KnottedField(Field):
     def inherit(self, parent: Self) -> None:
         self.knots = parent.knots
 
+    def rows_from(self, parent: Self) -> tuple[Ints, Doubles]:
+        """A new knot starts as what the parent made of that value."""
+        places = np.interp(
+            np.arcsinh(self.knots), np.arcsinh(parent.knots), range(len(parent.knots))
+        )
+        after_knots = range(1 + len(parent.knots), parent.own_rows)
+        shares, rows = np.modf(np.array([0, *(1 + places), *after_knots]))
+        return rows.astype(np.int64), shares
+
     @property
     def slots(self) -> int:
         return 2
@@ -130,6 +139,7 @@ class KnottedField(Field):
 
 class NumberField(KnottedField):
     is_exact = False
+    takes_any_spelling = True
     tensor_datatype = "FP64"
 
     @classmethod

@@ -95,6 +95,7 @@ class TimeField(KnottedField):
     """Its own rows are the missing row, the knots, 24 hours and 7 weekdays."""
 
     options = ("format",)
+    moves_with_time = True
 
     @classmethod
     def infer(cls, sample: "Sample") -> Guess | None:

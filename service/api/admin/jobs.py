@@ -31,7 +31,7 @@ def routes(store: Store, settings: Settings) -> APIRouter:
         alive = jobs.has_worker()
         if job.state == "queued" and not alive:
             job.reason = "No worker is alive. The job waits until `ctrserve worker` runs."
-        return job.model_dump(mode="json") | {"worker_alive": alive}
+        return job.model_dump(mode="json") | {"suspect": job.is_suspect, "worker_alive": alive}
 
     @router.post("/datasets", openapi_extra={"requestBody": _RAW_BODY})
     async def upload(request: Request, actor: Actor) -> dict[str, Any]:
@@ -87,6 +87,13 @@ def routes(store: Store, settings: Settings) -> APIRouter:
         with suppress(FileNotFoundError):
             log = store.paths.job_log(job_id).read_text(errors="replace")[-_LOG_CHARACTERS:]
         return described(job) | {"log": log}
+
+    @router.post("/jobs/{job_id}/accept", status_code=202)
+    def accept_log(job_id: str, actor: Actor) -> dict[str, Any]:
+        """Say that a suspect log's change is real. Queues a new job, which trains on it."""
+        job = jobs.accept(job_id)
+        store.audit("accept", actor=actor, suspect_job=job_id, job=job.job_id)
+        return described(job)
 
     @router.delete("/jobs/{job_id}")
     def cancel_job(job_id: str, actor: Actor) -> dict[str, Any]:

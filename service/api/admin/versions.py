@@ -13,12 +13,27 @@ from model_store.registry.heartbeats import live_workers
 from model_store.registry.rollout import Rollout
 from model_store.registry.state import Canary, Serving
 from model_store.registry.store import Store
+from model_store.registry.summaries import summarise_versions
 from service.api.admin.actor import Actor
 from service.telemetry.comparisons import comparisons
 
 
-class Activation(Strict):
-    force: bool = Field(False, description="Accept a version that existing requests may not fit")
+class Change(Strict):
+    expect_active: str | None = Field(
+        default=None, description="Refuse unless this version is active"
+    )
+
+
+class Rollback(Change):
+    to: str | None = Field(
+        default=None, description="Refuse unless the rollback returns to this version"
+    )
+
+
+class Activation(Change):
+    force: bool = Field(
+        default=False, description="Accept a version with other fields or another label"
+    )
 
 
 class CanaryChange(Activation):
@@ -34,8 +49,8 @@ class ShadowChange(Activation):
 def routes(store: Store, swap_timeout_seconds: float) -> APIRouter:
     router = APIRouter()
 
-    def rollout(actor: str) -> Rollout:
-        return Rollout(store, actor, swap_timeout_seconds)
+    def rollout(actor: str, expect_active: str | None) -> Rollout:
+        return Rollout(store, actor, swap_timeout_seconds, expect_active)
 
     @router.get("/models")
     def models() -> dict[str, Any]:
@@ -45,7 +60,7 @@ def routes(store: Store, swap_timeout_seconds: float) -> APIRouter:
         return {
             **state.serving.model_dump(),
             "rollback_target": store.rollback_target(state),
-            "versions": store.summaries(),
+            "versions": summarise_versions(store),
             "workers": [
                 worker.model_dump(exclude={"statistics", "proposal"}) for worker in workers
             ],
@@ -62,28 +77,30 @@ def routes(store: Store, swap_timeout_seconds: float) -> APIRouter:
     @router.post("/models/{version}/activate")
     def activate(version: str, actor: Actor, options: Activation | None = None) -> Serving:
         """Replies once every live worker serves the version."""
-        return rollout(actor).activate(version, force=bool(options and options.force))
+        options = options or Activation()
+        return rollout(actor, options.expect_active).activate(version, force=options.force)
 
     @router.post("/rollback")
-    def rollback(actor: Actor) -> Serving:
-        return rollout(actor).rollback()
+    def rollback(actor: Actor, options: Rollback | None = None) -> Serving:
+        options = options or Rollback()
+        return rollout(actor, options.expect_active).rollback(options.to)
 
     @router.put("/canary")
     def start_canary(change: CanaryChange, actor: Actor) -> Serving:
-        canary = Canary(**change.model_dump(exclude={"force"}))
-        return rollout(actor).set_canary(canary, force=change.force)
+        canary = Canary(**change.model_dump(include=set(Canary.model_fields)))
+        return rollout(actor, change.expect_active).set_canary(canary, force=change.force)
 
     @router.delete("/canary")
-    def stop_canary(actor: Actor) -> Serving:
-        return rollout(actor).set_canary(None)
+    def stop_canary(actor: Actor, expect_active: str | None = None) -> Serving:
+        return rollout(actor, expect_active).set_canary(None)
 
     @router.put("/shadow")
     def start_shadow(change: ShadowChange, actor: Actor) -> Serving:
-        return rollout(actor).set_shadow(change.version, force=change.force)
+        return rollout(actor, change.expect_active).set_shadow(change.version, force=change.force)
 
     @router.delete("/shadow")
-    def stop_shadow(actor: Actor) -> Serving:
-        return rollout(actor).set_shadow(None)
+    def stop_shadow(actor: Actor, expect_active: str | None = None) -> Serving:
+        return rollout(actor, expect_active).set_shadow(None)
 
     @router.get("/audit")
     def audit(limit: Annotated[int, Query(ge=1, le=10_000)] = 100) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from model_store.features.cells.from_json import values_to_cells
 from model_store.features.cells.normalising import normal_text
 from model_store.features.cells.values import Cells, spell_categories
 from tests.helpers import category_key, field_of
-from training.data.split import content_hashes
+from training.history.row_hashes import content_hashes
 from training.readers.batch import Batch
 
 

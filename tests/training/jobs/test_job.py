@@ -7,15 +7,15 @@ from model_store.registry.retention import Retention, prune
 from model_store.registry.rollout import Rollout
 from model_store.registry.store import Store
 from tests.helpers import QUICK, run_here, train
-from training.jobs import job as job_module
+from training.evaluate.gate import Gate
 from training.starter import train_starter
 from training.synthetic import shop
 
 
 def test_a_job_never_undoes_a_rollback(store, next_day, monkeypatch):
-    rollout, gate = Rollout(store, "test"), job_module.run_gate
+    rollout, gate = Rollout(store, "test"), Gate.run
     rollout.activate("v2")
-    monkeypatch.setattr(job_module, "run_gate", lambda *given: rollout.rollback() and gate(*given))
+    monkeypatch.setattr(Gate, "run", lambda *given: rollout.rollback() and gate(*given))
     job = run_here(store, next_day)
     assert job.gate.passed
     assert (job.activated, store.state().serving.active) == (False, "v1")
@@ -25,7 +25,7 @@ def test_a_job_never_undoes_a_rollback(store, next_day, monkeypatch):
 def test_too_few_clicks_hold_a_version_and_a_bad_log_fails_the_job(store, tmp_path):
     job = run_here(store, shop().write_csv(tmp_path / "small.csv", 600, seed=5))
     assert (job.state, job.version, job.activated) == ("succeeded", "v3", False)
-    assert "too few clicks" in job.reason
+    assert "too few to tell" in job.reason
     (tmp_path / "bad.csv").write_text("click,other\n1,a\n0,b\n")
     job = run_here(store, tmp_path / "bad.csv")
     assert (job.state, job.version) == ("failed", None)
@@ -36,7 +36,9 @@ def test_a_sampling_rate_is_never_inherited_silently(tmp_path, log, next_day):
     store = Store(tmp_path / "store")
     train(log, store.root, "--model", "lr", "--negative-rate", 0.1)
     assert "negative_rate = 0.1" in run_here(store, next_day).reason
-    job = run_here(store, next_day, negative_rate=1)
+    # v1 took a whole log for a tenth of one, so this log's click rate is a surprise.
+    assert run_here(store, next_day, negative_rate=1).is_suspect
+    job = run_here(store, next_day, negative_rate=1, accept=True)
     assert job.activated
     assert job.gate.figures["new"]["predicted_over_observed"] == pytest.approx(1, abs=0.1)
 

@@ -6,17 +6,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from model_store.common.errors import UserError
-from model_store.common.names import fold_name, name_words, plain_name
-from model_store.common.text_tables import format_table
+from model_store.common.errors import UserError, nearest, quoted
+from model_store.common.names import JOINED_TIME, fold_name, name_words, plain_name
+from model_store.common.text import format_table
 from model_store.features.cells.values import AS_CATEGORY
-from model_store.features.schema import FIELD_TYPES, Schema
+from model_store.features.schema import FIELD_TYPES, Schema, make_field
 from model_store.features.types.base import Column, Field, Guess
 from model_store.features.types.category import CategoryField
 from model_store.features.types.number import NumberField
 from model_store.features.types.sample import Sample
 from model_store.features.types.timestamp import TimeField, find_time_format
-from model_store.feedback.log import JOINED_TIME
 from model_store.recipe import Recipe
 from training.common.outcomes import join_outcomes
 from training.data.inference.guessing import guess_type
@@ -142,6 +141,14 @@ class _Chooser:
             **column.model_dump(),
         )
 
+    def _refuse_without(self, name: str) -> None:
+        similar = quoted(nearest(name, self.log.columns) or "")
+        raise UserError(
+            f"The log has no column {quoted(name)}, which is a field of the active version; the "
+            f'nearest is {similar}. To go on without it, set it to "ignore" in `columns`. For a '
+            "log with other columns altogether, set `inherit` to false."
+        )
+
     def in_order(self, fields: list[Field]) -> list[Field]:
         """With the inherited fields that the log may lack, and new ones last."""
         found = {fold_name(field.name): field for field in fields}
@@ -151,8 +158,8 @@ class _Chooser:
                 ordered.append(found.pop(name))
             elif self.configured.get(name) != "ignore" and not self.log.has(name):
                 if not known.optional and known.serving_value is None:
-                    self.log.name(known.name, "a field of the active version")
-                ordered.append(known.model_copy())
+                    self._refuse_without(known.name)
+                ordered.append(make_field(known.model_dump(include=set(Field.model_fields))))
         # So that the order of a file's columns makes no difference to the model.
         return ordered + sorted(
             found.values(), key=lambda f: (not isinstance(f, NumberField), fold_name(f.name))

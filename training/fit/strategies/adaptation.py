@@ -5,12 +5,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from model_store.bundle.details import Architecture
-from model_store.common.compiled import Doubles
 from model_store.recipe import Recipe
 from training.data.rows import Rows, Shards, join_rows
-from training.fit.loop import Fitter, History
+from training.fit.loop import FitProgress, Fitter
 from training.fit.strategies.autofis import search_interactions
-from training.fit.strategies.distillation import Ensemble, Family, distil
+from training.fit.strategies.distillation import Ensemble, Family, Teacher, distil
 from training.fit.strategies.pretraining import pretrain_fnn, pretrain_snn
 from training.fit.strategies.trees import Trees
 from training.models.architecture import architecture_for
@@ -38,14 +37,23 @@ class Fitted:
     model: ClickModel
     # The model itself or, if that has learned from the validation rows, its twin that has not.
     validated: ClickModel
-    # What a distilled model's teachers, before they saw the validation rows, made of them.
-    teachers_logits: Doubles | None = None
+    # Which of the candidate penalties were used
+    level: str
+    # What a distilled model's teachers were before they saw the validation rows.
+    teachers: Teacher | None = None
+    # In a warm start, the log's own rows with the values that were new in it as unseen ones.
+    like_next_log: Rows | None = None
+
+    @property
+    def stand_in(self) -> Teacher:
+        """What is most like the model, of those that have not learned the validation rows."""
+        return self.teachers or self.validated
 
 
-class _Found(NamedTuple):
+class Found(NamedTuple):
     model: ClickModel
     fitter: Fitter
-    history: History
+    history: FitProgress
     level: str
 
 
@@ -53,13 +61,16 @@ def _inputs(architecture: Architecture, fitter: Fitter) -> int:
     return len(fitter.layout.schema.fields) * min(architecture.width, 32)
 
 
-def _is_small(architecture: Architecture, fitter: Fitter) -> bool:
-    return fitter.train.size * _inputs(architecture, fitter) <= _LARGEST_SEARCHED_EPOCH
+def is_small(architecture: Architecture, fitter: Fitter) -> bool:
+    return (
+        max(fitter.train.size, fitter.lineage_rows) * _inputs(architecture, fitter)
+        <= _LARGEST_SEARCHED_EPOCH
+    )
 
 
-def _candidates(architecture: Architecture, fitter: Fitter, small: bool) -> dict[str, Fitter]:
+def candidate_fitters(architecture: Architecture, fitter: Fitter, small: bool) -> dict[str, Fitter]:
     """Fitters with every unset setting filled in, the likeliest first."""
-    rows = fitter.train.size
+    rows = max(fitter.train.size, fitter.lineage_rows)
     if not BACKBONES[architecture.model].normalised:
         levels = {"strong": (1e-2, 20 / rows, 1e-5, 5.0), "light": (1e-2, 2 / rows, 1e-5, 1.0)}
     elif small:
@@ -78,21 +89,21 @@ def _candidates(architecture: Architecture, fitter: Fitter, small: bool) -> dict
 
 
 def _start(architecture: Architecture, fitter: Fitter) -> ClickModel:
-    if fitter.parent:
-        return copy.deepcopy(fitter.parent)
     if first_stage := _FIRST_STAGES.get(architecture.model):
         return first_stage(architecture, fitter)
     return fitter.build(architecture)
 
 
 def fit_once(architecture: Architecture, fitter: Fitter) -> ClickModel:
-    fitter = next(iter(_candidates(architecture, fitter, _is_small(architecture, fitter)).values()))
+    fitter = next(
+        iter(candidate_fitters(architecture, fitter, is_small(architecture, fitter)).values())
+    )
     model = _start(architecture, fitter)
     fitter.fit(model, architecture.title)
     return model
 
 
-def _refit(best: _Found) -> ClickModel:
+def _refit(best: Found) -> ClickModel:
     """Learn from the validation rows too, which in a log with times are the latest."""
     model, fitter = best.model, best.fitter
     epochs = best.history.best_epoch
@@ -101,7 +112,9 @@ def _refit(best: _Found) -> ClickModel:
         rate = (fitter.settings.learning_rate or 0) / 3
         model = copy.deepcopy(model)
         epochs = 1
-        again = replace(same_steps.varied(learning_rate=rate), train=Shards.of(fitter.valid))
+        again = replace(
+            same_steps.varied(learning_rate=rate), train=Shards.of(fitter.valid), warm=True
+        )
     else:
         again = replace(same_steps, train=fitter.train + Shards.of(fitter.valid))
         model = _start(model.architecture, fitter)
@@ -111,9 +124,9 @@ def _refit(best: _Found) -> ClickModel:
 
 def _search(
     architecture: Architecture, fitter: Fitter, small: bool = True, only: str | None = None
-) -> _Found:
+) -> Found:
     """The best of the candidate settings."""
-    candidates = _candidates(architecture, fitter, small)
+    candidates = candidate_fitters(architecture, fitter, small)
     tried = []
     for level in [only] if only in candidates else candidates:
         model = _start(architecture, candidates[level])
@@ -123,27 +136,31 @@ def _search(
             if len(candidates) > 1
             else architecture.title
         )
-        tried.append(_Found(model, candidates[level], candidates[level].fit(model, title), level))
+        tried.append(Found(model, candidates[level], candidates[level].fit(model, title), level))
     return min(tried, key=lambda found: found.history.best_score)
 
 
-def _family(found: _Found) -> Family:
+def family_of(found: Found) -> Family:
     def fit(train: Shards, valid: Rows) -> ClickModel:
         fitter = replace(found.fitter, train=train, valid=valid, histories=[])
         model = _start(found.model.architecture, fitter)
         fitter.fit(model, f"teacher {model.architecture.title}")
         return model
 
-    return Family(fit, [found.model])
+    return Family([found.model], fit)
+
+
+def fit_quick_teachers(fitter: Fitter, level: str | None = None) -> tuple[Found, Found]:
+    """A wide IPNN, with the penalties of `level` if that is given, and a logistic regression."""
+    fields = len(fitter.layout.schema.fields)
+    plain = fitter.varied(**dict.fromkeys(_SEARCHED))
+    wide = Recipe(model="ipnn", width=min(max(320 // fields, 4), 32), network={"dropout": 0.2})
+    products = _search(architecture_for(wide, fields), plain, only=level)
+    return products, _search(architecture_for(Recipe(model="lr"), fields), plain)
 
 
 def _taught(architecture: Architecture, fitter: Fitter, own_validation: bool) -> Fitted:
-    fields = len(fitter.layout.schema.fields)
-    plain = replace(fitter.varied(**dict.fromkeys(_SEARCHED)), parent=None)
-    wide = Recipe(model="ipnn", width=min(max(320 // fields, 4), 32), network={"dropout": 0.2})
-    products, linear = (
-        _search(architecture_for(each, fields), plain) for each in (wide, Recipe(model="lr"))
-    )
+    products, linear = fit_quick_teachers(fitter)
     # The quicker network has shown how much regularisation this log needs.
     served = _search(architecture, fitter, only=products.level)
 
@@ -152,26 +169,27 @@ def _taught(architecture: Architecture, fitter: Fitter, own_validation: bool) ->
 
     work = served.history.step * served.fitter.batch_size * _inputs(architecture, fitter)
     rounds = min(int(_WORK_FOR_TEACHERS / work), _MAX_ROUNDS)
-    # A warm start's model alone knows the earlier logs, so it teaches whatever it costs.
-    networks = [products, linear, served] if rounds or fitter.parent else [products, linear]
-    families = [*map(_family, networks), Family(fit_trees, [Trees(fitter)])]
-    if parent := fitter.parent:
-        families.append(Family(lambda *_: parent, [parent]))
+    networks = [products, linear, served] if rounds else [products, linear]
+    families = [*map(family_of, networks), Family([Trees(fitter)], fit_trees)]
     ensemble = Ensemble(families, fitter.valid)
     rows = join_rows([*fitter.train, fitter.valid] if own_validation else fitter.train)
     ensemble.add_rounds(rows, max(rounds, 1), fitter.seed)
     student = copy.deepcopy(served.model)
     distil(ensemble, student, rows, served.fitter)
     if own_validation:
-        return Fitted(student, served.model, ensemble.validation_logits())
-    return Fitted(student, student)
+        return Fitted(student, served.model, served.level, ensemble.before_rounds())
+    return Fitted(student, student, served.level)
+
+
+def is_taught(architecture: Architecture, fitter: Fitter) -> bool:
+    is_deep = BACKBONES[architecture.model].normalised
+    return fitter.settings.adapt and is_deep and is_small(architecture, fitter)
 
 
 def fit_adaptively(architecture: Architecture, fitter: Fitter, own_validation: bool) -> Fitted:
     """With `own_validation`, the validation rows came out of the log and are learned from last."""
-    adapt = fitter.settings.adapt
-    small = _is_small(architecture, fitter)
-    if adapt and small and BACKBONES[architecture.model].normalised:
+    if is_taught(architecture, fitter):
         return _taught(architecture, fitter, own_validation)
-    best = _search(architecture, fitter, small)
-    return Fitted(_refit(best) if adapt and own_validation else best.model, best.model)
+    best = _search(architecture, fitter, is_small(architecture, fitter))
+    learns_validation = fitter.settings.adapt and own_validation
+    return Fitted(_refit(best) if learns_validation else best.model, best.model, best.level)

@@ -1,5 +1,6 @@
 """On a small log one fit is noisy. An ensemble of several kinds of model teaches the served one."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Protocol
@@ -33,13 +34,14 @@ class Teacher(Protocol):
 class Family:
     """One kind of teacher. `members[0]` has not seen the validation rows."""
 
-    fit: Callable[[Shards, Rows], Teacher]
     members: list[Teacher]
+    # Fits a further member, on training and validation rows.
+    fit: Callable[[Shards, Rows], Teacher] | None = None
     weight: float = 0.0
 
 
-def _mixed_count(rows: int) -> int:
-    return min(max(_MIXED_PER_ROW * rows, _FEWEST_MIXED), _MOST_MIXED)
+def _mixed_count(rows: int, per_row: float) -> int:
+    return min(max(int(per_row * rows), _FEWEST_MIXED), _MOST_MIXED)
 
 
 def _blend(logits: np.ndarray, outcomes: Outcomes) -> Doubles:
@@ -97,11 +99,15 @@ class Ensemble:
                 self._held.append(rows.take(held))
                 train = Shards.of(rows.take(rest))
                 for family in self.families:
+                    assert family.fit
                     family.members.append(family.fit(train, self._held[-1]))
         self._weigh()
 
-    def validation_logits(self) -> Doubles:
-        return np.sum([f.weight * f.members[0].logits(self._valid) for f in self.families], axis=0)  # type: ignore[no-any-return]
+    def before_rounds(self) -> "Ensemble":
+        """With only the members that have not seen the validation rows."""
+        first = copy.copy(self)
+        first.families = [replace(family, members=family.members[:1]) for family in self.families]
+        return first
 
     def logits(self, rows: Rows) -> Doubles:
         """Later members have seen more rows, and in a log with times the latest ones."""
@@ -112,12 +118,13 @@ class Ensemble:
         return total
 
 
-def _mixed(rows: Rows, fitter: Fitter) -> Rows:
+def _mixed(rows: Rows, fitter: Fitter, per_row: float) -> Rows:
     """Rows with some fields from another row, on which the teachers show more of what they know."""
     random = np.random.default_rng(fitter.seed)
     schema = fitter.layout.schema
     own, other = (
-        rows.take(random.integers(rows.size, size=_mixed_count(rows.size))) for _ in range(2)
+        rows.take(random.integers(rows.size, size=_mixed_count(rows.size, per_row)))
+        for _ in range(2)
     )
     swapped = random.random((own.size, len(schema.fields))) < _SWAP_RATE
     swapped = np.repeat(swapped, np.diff(schema.first_slots), axis=1)
@@ -127,9 +134,16 @@ def _mixed(rows: Rows, fitter: Fitter) -> Rows:
     )
 
 
-def distil(ensemble: Ensemble, student: ClickModel, rows: Rows, fitter: Fitter) -> None:
+def distil(
+    ensemble: Ensemble,
+    student: ClickModel,
+    rows: Rows,
+    fitter: Fitter,
+    mixed_per_row: float = _MIXED_PER_ROW,
+    epochs: float = _STUDENT_EPOCHS,
+) -> None:
     """Fit the student, which may already be trained, to the ensemble's scores."""
-    mixed = _mixed(rows, fitter)
+    mixed = _mixed(rows, fitter, mixed_per_row)
     # The teachers also show how to score unseen and missing values.
     rows = join_rows([rows, fitter.with_values_hidden(mixed)])
     rows = rows._replace(labels=sigmoid(ensemble.logits(rows)).astype(np.float32))
@@ -139,4 +153,4 @@ def distil(ensemble: Ensemble, student: ClickModel, rows: Rows, fitter: Fitter) 
     for module in student.modules():
         if isinstance(module, Dropout):
             module.threshold = 0
-    replace(light, train=Shards.of(rows)).fit(student, "distilling", _STUDENT_EPOCHS)
+    replace(light, train=Shards.of(rows)).fit(student, "distilling", epochs)

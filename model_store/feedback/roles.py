@@ -1,4 +1,4 @@
-"""The names that logged requests and joined rows use."""
+"""The roles in which a version scores a logged request."""
 
 from typing import Literal
 
@@ -6,5 +6,3 @@ from typing import Literal
 # request comes from the "shadow", or as the "baseline" from the active version.
 ScoreRole = Literal["active", "canary", "shadow", "baseline"]
 SERVED_ROLES = ("active", "canary")
-# The label and the time of joined rows, named to clash with no feature.
-JOINED_LABEL, JOINED_TIME = "_clicked", "_time"

@@ -19,7 +19,7 @@ from harness.processes import CTRSERVE
 from model_store.registry.store import Store
 from training.synthetic import criteo_shaped
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).parents[1]
 SERVER_CORE, LOAD_CORE = ["taskset", "-c", "0"], ["taskset", "-c", "1"]
 WORLD = criteo_shaped()
 ONE_EPOCH = {
@@ -144,7 +144,7 @@ def load(url, bodies, connections, seconds, pause_ms=0):
         "--timeout",
         "10s",
         "-s",
-        HERE / "load.lua",
+        HERE / "common/load.lua",
     ]
     output = run(*LOAD_CORE, "wrk", *options, url, "--", bodies, pause_ms).stdout
     return json.loads(re.search(r"^{.*}$", output, re.MULTILINE)[0])

@@ -1,0 +1,112 @@
+"""A log as it came: parsed, with its columns' roles, its outcomes and its rows' hashes."""
+
+import hashlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from model_store.bundle.lineage import SourceFile
+from model_store.bundle.reader import Bundle
+from model_store.common.compiled import Doubles
+from model_store.common.names import fold_name
+from model_store.common.text import format_time
+from model_store.features.schema import Schema
+from model_store.recipe import Recipe
+from training.common.outcomes import Outcomes, join_outcomes
+from training.data.inference.roles import decide_roles, format_roles
+from training.data.labels import read_event_times, read_outcomes
+from training.data.log import Log
+from training.history.row_hashes import HashedRows, content_hashes
+from training.history.split import find_strays
+from training.readers import read_batches
+
+_NAMED_FILES = 100
+
+
+@dataclass
+class Inputs:
+    train: list[Path]
+    recipe: Recipe
+    valid: list[Path] | None = None
+    test: list[Path] | None = None
+    # What to call the training files in the version's lineage, if not by their paths.
+    names: list[str] | None = None
+
+    def describe_files(self) -> list[SourceFile]:
+        files = []
+        for path, name in zip(self.train[:_NAMED_FILES], self.names or self.train, strict=False):
+            with path.open("rb") as file:
+                digest = hashlib.file_digest(file, "sha256").hexdigest()
+            files.append(SourceFile(name=str(name), bytes=path.stat().st_size, sha256=digest))
+        return files
+
+
+@dataclass
+class Intake:
+    log: Log
+    schema: Schema
+    outcomes: Outcomes
+    hashed_columns: list[str]
+    hashed: HashedRows
+    # The event times, with any stray one moved to the middle of the log.
+    times: Doubles | None
+    notes: list[str]
+
+    def time_range(self, rows: np.ndarray) -> tuple[float, float] | None:
+        if self.times is None or not rows.any():
+            return None
+        return float(self.times[rows].min()), float(self.times[rows].max())
+
+
+def hash_rows(log: Log, columns: list[str], labels: Doubles, times: Doubles | None) -> HashedRows:
+    contents = log.map(lambda batch, rows: content_hashes(batch, columns, labels[rows]))
+    return HashedRows(np.concatenate(list(contents)), times)
+
+
+def _without_strays(times: Doubles, column: str) -> tuple[Doubles, list[str]]:
+    strays = find_strays(times)
+    if not strays.any():
+        return times, []
+    count = "1 row is" if strays.sum() == 1 else f"{strays.sum():,} rows are"
+    note = (
+        f"{count} dated far ahead of the rest: {column!r} reaches {format_time(times.max())}, while "
+        f"the others end at {format_time(times[~strays].max())}. Such a row is learned, but does not "
+        "count as the latest."
+    )
+    return np.where(strays, np.median(times), times), [note]
+
+
+def take_in(log: Log, schema: Schema, recipe: Recipe, hashed_columns: list[str] | None) -> Intake:
+    """A lineage hashes the same columns of every log, so that it knows a row again."""
+    outcomes = join_outcomes(list(log.map(lambda batch, _: read_outcomes(batch, schema, recipe))))
+    given_times = times = None
+    notes: list[str] = []
+    if schema.time:
+        given_times = np.concatenate(
+            list(log.map(lambda batch, _: read_event_times(batch, schema)))
+        )
+        times, notes = _without_strays(given_times, schema.time)
+    columns = hashed_columns or []
+    if 2 * sum(map(log.has, columns)) <= len(columns):  # Not that lineage's kind of log
+        columns = sorted(fold_name(field.name) for field in schema.fields)
+    hashed = hash_rows(log, columns, outcomes.labels, given_times)
+    return Intake(log, schema, outcomes, columns, hashed, times, notes)
+
+
+def read_intake(
+    inputs: Inputs,
+    workspace: Path,
+    say: Callable[[str], None],
+    fields_of: Bundle | None = None,
+    hashed_columns: list[str] | None = None,
+) -> Intake:
+    """With `fields_of`, that version's fields are kept."""
+    log = Log(read_batches(inputs.train, inputs.recipe.encoding), workspace / "log")
+    schema, roles = decide_roles(log, inputs.recipe, fields_of.schema if fields_of else None)
+    say(format_roles(roles, schema))
+    intake = take_in(log, schema, inputs.recipe, hashed_columns)
+    for note in intake.notes:
+        say(note)
+    return intake

@@ -1,0 +1,213 @@
+"""Whether a log is like those before it, allowing for how much they differed among themselves."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from model_store.bundle.reader import Bundle
+from model_store.common.errors import quoted
+from model_store.common.text import format_time
+from model_store.registry.jobs import Finding
+from model_store.scoring.scorer import Scorer, sigmoid
+from training.common.metrics import MAD_TO_DEVIATION
+from training.data.intake import Intake
+from training.evaluate.profiling import Measured, logit, profile_training_rows
+from training.history.profile import FieldProfile, Profile
+
+# With fewer earlier logs their variation is unknown, so only a gross change counts.
+_ENOUGH_LOGS = 3
+_SIGNIFICANT = 3.5  # Standard errors
+# A share that falls this many times over has vanished, however small it was.
+_VANISHED = 50
+_VOLUME_FACTOR = 8
+_LONGEST_GAP = 60 * 86400
+
+
+class _Margin(NamedTuple):
+    """How far beyond its usual range a figure must lie, at the least."""
+
+    settled: float
+    at_first: float
+
+
+_CLICK_RATE = _Margin(0.22, 0.42)  # In logits
+_MISSING = _Margin(0.2, 0.35)
+_UNSEEN = _Margin(0.3, 1.0)  # One log does not show whether its ids last a day or a year.
+_COMMONEST = _Margin(0.4, 0.55)
+_RANK = _Margin(0.3, 0.38)
+
+
+class _Usual:
+    """One figure in the earlier logs."""
+
+    def __init__(self, values: Iterable[float | None]) -> None:
+        self.values = np.array([value for value in values if value is not None])
+
+    def __bool__(self) -> bool:
+        return len(self.values) > 0
+
+    @property
+    def middle(self) -> float:
+        return float(np.median(self.values))
+
+    def margin(self, least: _Margin) -> float:
+        if len(self.values) < _ENOUGH_LOGS:
+            return least.at_first
+        # A standard deviation that one accepted change does not widen.
+        spread = MAD_TO_DEVIATION * float(np.median(np.abs(self.values - self.middle)))
+        return max(least.settled, 2 * spread)
+
+    def excess(self, value: float) -> float:
+        """How far above their range it lies; negative if below."""
+        return value - float(np.clip(value, self.values.min(), self.values.max()))
+
+
+def _check_click_rate(now: Measured, earlier: list[Profile], version: str) -> Iterator[Finding]:
+    """A rate that the version foresaw comes from another mix of traffic, and is no fault."""
+    observed, surprise = logit(now.profile.click_rate), now.profile.surprise or 0.0
+    predicted = float(sigmoid(np.array([observed - surprise]))[0])
+    rates = _Usual(logit(each.click_rate) for each in earlier)
+    usual = float(sigmoid(np.array([rates.middle]))[0]) if rates else predicted
+    chance = _SIGNIFICANT / (now.effective_rows * usual * (1 - usual)) ** 0.5
+    surprises = _Usual(each.surprise for each in earlier)
+    if abs(surprise) <= np.hypot(surprises.margin(_CLICK_RATE), chance):
+        return
+    if rates and rates.excess(observed) * np.sign(surprise) <= _CLICK_RATE.settled:
+        return
+    moved = "rose" if surprise > 0 else "fell"
+    yield Finding(
+        check="click_rate",
+        message=f"the click rate {moved} from {usual:.2%} to {now.profile.click_rate:.2%}, where "
+        f"{version} expected {predicted:.2%}",
+    )
+
+
+def _check_signal(now: Measured, earlier: list[Profile], bundle: Bundle) -> Iterator[Finding]:
+    """If tastes have changed, the version fails too, but the log still has patterns of its own."""
+    profile, chance = now.profile, _SIGNIFICANT * now.auc_error
+    usual = _Usual(each.auc for each in earlier) or _Usual(
+        [bundle.manifest.metrics["valid"]["auc"]]
+    )
+    if profile.auc is None or profile.own_auc is None or not usual:
+        return
+    # Each as its lead over a guess. A smaller log shows less of its own patterns.
+    lead, usual_lead, own_lead = profile.auc - 0.5, usual.middle - 0.5, profile.own_auc - 0.5
+    own_leads = _Usual(
+        (each.own_auc - 0.5) * min((profile.rows or 1) / (each.rows or 1), 1) ** 0.5
+        for each in earlier
+        if each.own_auc is not None
+    )
+    usual_own_lead = own_leads.middle if own_leads else 0.0
+    has_fallen = lead < 0.7 * usual_lead and own_lead < max(0.6 * usual_own_lead, chance)
+    if has_fallen and max(usual_lead - lead, usual_own_lead - own_lead) > chance:
+        yield Finding(
+            check="signal",
+            message=f"the labels look shuffled or misaligned: {bundle.version}'s AUC is "
+            f"{profile.auc:.2f} against its usual {usual.middle:.2f}, and no field explains the "
+            "clicks in its place",
+        )
+
+
+def _check_field(
+    name: str, now: FieldProfile, earlier: list[FieldProfile], rows: int
+) -> Finding | None:
+    chance = _SIGNIFICANT / 2 / rows**0.5
+
+    def has_risen(share: float, usual: _Usual, least: _Margin) -> bool:
+        return bool(usual) and usual.excess(share) > usual.margin(least) + chance
+
+    def has_vanished(share: float, usual: _Usual) -> bool:
+        fewest = usual.values.min() if usual else 0.0
+        return bool(fewest * rows >= _VANISHED and share < fewest / _VANISHED)
+
+    def finding(check: str, message: str) -> Finding:
+        return Finding(check=check, field=name, message=f"{quoted(name)} {message}")
+
+    missing = _Usual(each.missing for each in earlier)
+    present = _Usual(1 - each.missing for each in earlier)
+    if has_risen(now.missing, missing, _MISSING) or has_vanished(1 - now.missing, present):
+        return finding(
+            "missing", f"is empty in {now.missing:.0%} of rows, against {missing.middle:.0%} before"
+        )
+    if now.unseen is not None:
+        unseen = _Usual(each.unseen for each in earlier)
+        known = _Usual(
+            1 - each.missing - each.unseen for each in earlier if each.unseen is not None
+        )
+        if has_risen(now.unseen, unseen, _UNSEEN) or has_vanished(
+            1 - now.missing - now.unseen, known
+        ):
+            return finding(
+                "unseen",
+                f"has values never seen before in {now.unseen:.0%} of rows, against "
+                f"{unseen.middle:.0%} before, as when ids are spelt another way",
+            )
+    commonest = _Usual(each.commonest for each in earlier)
+    if now.commonest is not None and has_risen(now.commonest, commonest, _COMMONEST):
+        return finding(
+            "distribution",
+            f"has much the same value in {now.commonest:.0%} of rows, against {commonest.middle:.0%} before",
+        )
+    ranks = _Usual(each.rank for each in earlier)
+    if (
+        now.rank is not None
+        and ranks
+        and abs(ranks.excess(now.rank)) > ranks.margin(_RANK) + chance
+    ):
+        size = "larger" if now.rank > ranks.middle else "smaller"
+        return finding(
+            "distribution", f"has far {size} values than before, as when its unit changes"
+        )
+    return None
+
+
+def _check_volume(now: Profile, earlier: list[Profile]) -> Iterator[Finding]:
+    """A log that covers more or less time than usual may be larger or smaller by as much."""
+
+    def is_unusual(size: float, usual: _Usual) -> bool:
+        return not usual or abs(usual.excess(np.log(size))) > np.log(_VOLUME_FACTOR)
+
+    sizes = _Usual(np.log(each.rows) for each in earlier if each.rows)
+    if len(sizes.values) < _ENOUGH_LOGS or not now.rows or not is_unusual(now.rows, sizes):
+        return
+    paces = _Usual(
+        np.log(each.rows / each.seconds) for each in earlier if each.rows and each.seconds
+    )
+    if not now.seconds or is_unusual(now.rows / now.seconds, paces):
+        yield Finding(
+            check="volume",
+            message=f"it has {now.rows:,} new rows, against about {np.exp(sizes.middle):,.0f} in earlier logs",
+        )
+
+
+def check_times(intake: Intake, rows: np.ndarray, bundle: Bundle) -> Iterator[Finding]:
+    times, seen_until = intake.time_range(rows), bundle.manifest.lineage.seen_until
+    if times is None or seen_until is None:
+        return
+    first, last = times
+    learned = f"{bundle.version} has learned rows up to {format_time(seen_until)}"
+    if last < seen_until:
+        yield Finding(
+            check="late",
+            message=f"it is late: its new rows end at {format_time(last)}, and {learned}",
+        )
+    elif intake.schema.time == bundle.schema.time and first - seen_until > max(
+        _LONGEST_GAP, 10 * (last - first)
+    ):
+        yield Finding(check="gap", message=f"it begins only at {format_time(first)}, and {learned}")
+
+
+def check_log(now: Measured, earlier: list[Profile], scorer: Scorer) -> list[Finding]:
+    """`scorer` is the version that measured the log."""
+    findings = [
+        *_check_click_rate(now, earlier, scorer.version),
+        *_check_volume(now.profile, earlier),
+    ]
+    in_training = profile_training_rows(scorer)
+    for name, profile in now.profile.fields.items():
+        before = [each.fields[name] for each in earlier if name in each.fields]
+        if finding := _check_field(name, profile, before or [in_training[name]], now.sampled_rows):
+            findings.append(finding)
+    # A broken field or click rate weakens the signal as well, and is the cause to name.
+    return findings or list(_check_signal(now, earlier, scorer.bundle))

@@ -1,0 +1,118 @@
+"""`ctrserve evaluate`: some versions on the same labelled rows."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from model_store.bundle.manifest import Metrics
+from model_store.bundle.reader import Bundle
+from model_store.bundle.verdict import Evidence
+from model_store.common.compiled import Doubles, Keys
+from model_store.common.errors import UserError
+from model_store.common.names import are_other_outcomes
+from model_store.recipe import Recipe
+from model_store.registry.store import Store
+from model_store.scoring.scorer import Scorer
+from training.common.metrics import FEWEST_CLICKS, summarise
+from training.common.outcomes import Outcomes, join_outcomes
+from training.data.encoding import encode_batch
+from training.data.labels import read_event_times, read_outcomes, schema_for_labelled
+from training.data.log import map_in_threads
+from training.evaluate.gate import LossChange, weigh
+from training.history.history import History, learned_by
+from training.history.row_hashes import HashedRows, content_hashes
+from training.readers import read_batches
+from training.readers.batch import Batch
+
+
+@dataclass
+class Difference:
+    """One version's log loss over the first one's, less 1, on the rows that neither has learned."""
+
+    version: str
+    compared_with: str
+    rows: int
+    clicked_rows: int
+    too_few: bool
+    logloss_change: float | None = None
+    logloss_change_interval: tuple[float, float] | None = None
+
+
+@dataclass
+class Evaluation:
+    # With `learned_rows`: how many of the rows the version has been trained or calibrated on.
+    metrics: dict[str, Metrics]
+    differences: list[Difference]
+
+
+class _Scored(NamedTuple):
+    probabilities: Doubles
+    contents: Keys
+    times: Doubles | None
+
+
+def _score(scorer: Scorer, batch: Batch, recipe: Recipe, labels: Doubles) -> _Scored:
+    schema = schema_for_labelled(scorer.bundle, batch.table.column_names, recipe)
+    times = None
+    with suppress(UserError):  # Rows without their times can still be scored.
+        times = read_event_times(batch, schema) if schema.time else None
+    contents = content_hashes(batch, scorer.bundle.manifest.lineage.hashed_columns, labels)
+    return _Scored(scorer.score(encode_batch(scorer.encoder, batch)), contents, times)
+
+
+def _learned(store: Store, bundle: Bundle, pieces: Sequence[_Scored]) -> np.ndarray:
+    times = [piece.times for piece in pieces if piece.times is not None]
+    contents = np.concatenate([piece.contents for piece in pieces])
+    rows = HashedRows(contents, np.concatenate(times) if len(times) == len(pieces) else None)
+    return learned_by(bundle, History.of(store, bundle), rows)
+
+
+def _difference(version: str, baseline: str, evidence: Evidence) -> Difference:
+    too_few = min(evidence.clicked_rows, evidence.unclicked_rows) < FEWEST_CLICKS
+    difference = Difference(version, baseline, evidence.rows, evidence.clicked_rows, too_few)
+    if evidence.rows:
+        change = LossChange.of(evidence)
+        difference.logloss_change = change.value
+        difference.logloss_change_interval = change.low, change.high
+    return difference
+
+
+def evaluate_files(
+    store: Store, scorers: list[Scorer], paths: list[Path], recipe: Recipe
+) -> Evaluation:
+    """`recipe` describes these files: their label, encoding, weights, sampling and groups."""
+    first = scorers[0].bundle
+    for scorer in scorers:
+        if not recipe.label and are_other_outcomes(first.outcome, scorer.bundle.outcome):
+            raise UserError(
+                f"{first.version} predicts {first.outcome!r} and {scorer.version} "
+                f"{scorer.bundle.outcome!r}. Evaluate them apart, or choose one with --label."
+            )
+
+    def score(batch: Batch) -> tuple[Outcomes, list[_Scored]]:
+        schema = schema_for_labelled(first, batch.table.column_names, recipe)
+        outcomes = read_outcomes(batch, schema, recipe)
+        return outcomes, [_score(scorer, batch, recipe, outcomes.labels) for scorer in scorers]
+
+    pieces, scored = zip(*map_in_threads(score, read_batches(paths, recipe.encoding)), strict=True)
+    outcomes = join_outcomes(list(pieces)).before_sampling(recipe.negative_rate)
+    if not outcomes.weights.any():
+        raise UserError("Every row has a weight of 0.")
+    evaluation = Evaluation({}, [])
+    scores, learned = {}, {}
+    for scorer, own in zip(scorers, zip(*scored, strict=True), strict=True):
+        name = scorer.version
+        scores[name] = np.concatenate([piece.probabilities for piece in own])
+        learned[name] = _learned(store, scorer.bundle, own)
+        evaluation.metrics[name] = summarise(scores[name], outcomes) | {
+            "learned_rows": int(learned[name].sum())
+        }
+        if name != first.version:
+            rows = ~(learned[name] | learned[first.version])
+            evidence = weigh(scores[name][rows], scores[first.version][rows], outcomes.take(rows))
+            evaluation.differences.append(_difference(name, first.version, evidence))
+    return evaluation

@@ -1,0 +1,1 @@
+"""What the store remembers of earlier logs: which rows they had, and a sample to learn again."""

@@ -1,0 +1,159 @@
+"""A version's history: the ids of its lineage's rows, a sample of those rows, and recent profiles.
+
+It lies beside the bundle, not in it, since it holds users' rows and serving needs none of it.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+from typing import NamedTuple
+from zipfile import BadZipFile
+
+import numpy as np
+import pyarrow as pa
+
+from model_store.bundle.reader import Bundle
+from model_store.common.compiled import Bytes, Doubles, Ints, Keys
+from model_store.common.data_models import Stored
+from model_store.common.errors import UserError
+from model_store.common.files import write_model
+from model_store.registry.store import Store
+from training.history.profile import Profile
+from training.history.row_hashes import HashedRows
+from training.history.split import RESERVED, in_reserved_band
+from training.readers.batch import Batch
+
+_SUMMARY, _IDS, _TEXTS, _FACTS = "history.json", "ids.npy", "sample.arrow", "sample.npz"
+_REMEMBERED_ROWS = 10_000_000
+_REMEMBERED_LOGS = 1000
+_KEPT_PROFILES = 14
+
+
+class RememberedLog(Stored):
+    rows: int
+    last_time: float | None = None
+
+
+class Summary(Stored):
+    # The logs whose ids are kept, oldest first.
+    logs: list[RememberedLog] = []
+    # The last event time of the logs whose ids are not.
+    forgotten_until: float | None = None
+    profiles: list[Profile] = []
+
+
+class SampleFacts(NamedTuple):
+    """One entry for each sampled row."""
+
+    ids: Keys
+    labels: Doubles
+    weights: Doubles  # As they would count had no negatives been dropped
+    log_numbers: Ints  # Which of the lineage's logs it came from, counting from 1
+    sides: Bytes  # TRAIN, VALID or RESERVED in this version's training
+
+
+@dataclass
+class History:
+    folder: Path
+    summary: Summary
+    ids: Keys
+    facts: SampleFacts
+
+    @classmethod
+    def of(cls, store: Store, bundle: Bundle) -> "History | None":
+        """None for a version that came without one."""
+        folder = store.paths.history(bundle.id)
+        if not folder.exists():
+            return None
+        try:
+            summary = Summary.model_validate_json((folder / _SUMMARY).read_bytes())
+            with np.load(folder / _FACTS) as arrays:
+                facts = SampleFacts._make(arrays[name] for name in SampleFacts._fields)
+            pa.ipc.open_file(folder / _TEXTS)
+            return cls(folder, summary, np.load(folder / _IDS), facts)
+        except (OSError, ValueError, EOFError, BadZipFile) as error:
+            raise UserError(
+                f"The history of {bundle.version} is damaged ({error}). Restore {folder} from a "
+                "backup, or delete it to go on without its rows."
+            ) from None
+
+    def _ids_by_log(self) -> list[Keys]:
+        return np.split(self.ids, np.cumsum([log.rows for log in self.summary.logs]))[:-1]
+
+    def knows(self, rows: HashedRows) -> np.ndarray:
+        """Which rows the lineage has had, its reserved ones included."""
+        if rows.times is None:
+            found = [rows.shared_with(ids) for ids in self._ids_by_log()]
+            return reduce(np.logical_or, found, np.zeros(len(rows.ids), bool))
+        forgotten = rows.times <= (self.summary.forgotten_until or -np.inf)
+        return np.asarray(rows.shared_with(self.ids) | forgotten)
+
+    def sample_batches(self, names: list[str], chosen: np.ndarray) -> Iterator[Batch]:
+        """The chosen rows of the sample. A field that came later is missing in them."""
+        file = pa.ipc.open_file(self.folder / _TEXTS)
+        first = 0
+        for place in range(file.num_record_batches):
+            table = pa.table(file.get_batch(place))
+            rows = np.flatnonzero(chosen[first : first + len(table)])
+            first += len(table)
+            if len(rows):
+                stored = Batch(self.folder, table.take(rows), str)
+                gaps = pa.repeat("", len(rows))
+                columns = {
+                    name: stored.column(name) if stored.has(name) else gaps for name in names
+                }
+                yield Batch(self.folder, pa.table(columns), str, lenient=True)
+
+
+def remember(
+    earlier: History | None, ids: Keys, last_time: float | None, profiles: list[Profile]
+) -> tuple[Summary, Keys]:
+    """The summary and the ids with one more log, less the oldest logs if there are too many."""
+    summary = earlier.summary.model_copy(deep=True) if earlier else Summary()
+    if len(ids):
+        summary.logs.append(RememberedLog(rows=len(ids), last_time=last_time))
+    summary.profiles = profiles[-_KEPT_PROFILES:]
+    ids = np.concatenate([earlier.ids, ids]) if earlier else ids
+    while len(summary.logs) > 1 and (
+        len(ids) > _REMEMBERED_ROWS or len(summary.logs) > _REMEMBERED_LOGS
+    ):
+        oldest = summary.logs.pop(0)
+        ids = ids[oldest.rows :]
+        summary.forgotten_until = max(
+            filter(None, (summary.forgotten_until, oldest.last_time)), default=None
+        )
+    return summary, ids
+
+
+def write_history(
+    folder: Path,
+    summary: Summary,
+    ids: Keys,
+    facts: SampleFacts,
+    names: list[str],
+    sample: Iterable[list[pa.Array]],
+) -> None:
+    """`sample` has the named columns of the sampled rows, a batch at a time."""
+    folder.mkdir(mode=0o700)
+    write_model(folder / _SUMMARY, summary, durable=False)
+    np.save(folder / _IDS, ids)
+    np.savez(folder / _FACTS, **facts._asdict())
+    schema = pa.schema(dict.fromkeys(names, pa.string()))
+    options = pa.ipc.IpcWriteOptions(compression="lz4")
+    with pa.ipc.new_file(folder / _TEXTS, schema, options=options) as writer:
+        for columns in sample:
+            writer.write(pa.record_batch(columns, schema=schema))
+
+
+def learned_by(bundle: Bundle, history: History | None, rows: HashedRows) -> np.ndarray:
+    """Which rows a version has been trained or calibrated on."""
+    if history:
+        waiting = history.facts.ids[history.facts.sides == RESERVED]
+        return np.asarray(history.knows(rows) & ~np.isin(rows.ids, waiting))
+    lineage = bundle.manifest.lineage
+    if rows.times is not None and lineage.seen_until is not None:
+        return np.asarray(rows.times <= lineage.seen_until)
+    if rows.fingerprint != bundle.manifest.fingerprint:
+        return np.zeros(len(rows.ids), bool)
+    return ~in_reserved_band(rows.hashes) if lineage.reserved else np.ones(len(rows.ids), bool)

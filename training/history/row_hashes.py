@@ -1,0 +1,83 @@
+"""Knowing a row again, in any file and format."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from model_store.common.compiled import Doubles, Keys
+from model_store.common.names import fold_name
+from model_store.features.cells.values import AS_CATEGORY, AS_NUMBER, KNOWN, NOT_A_NUMBER
+from training.readers.batch import Batch
+
+
+def _scramble(keys: Keys) -> Keys:
+    keys = (keys ^ keys >> np.uint64(32)) * np.uint64(0xD6E8FEB86659FD93)
+    keys = (keys ^ keys >> np.uint64(32)) * np.uint64(0xD6E8FEB86659FD93)
+    return keys ^ keys >> np.uint64(32)
+
+
+def content_hashes(batch: Batch, columns: list[str], labels: Doubles) -> Keys:
+    """A hash of each row that ignores the file's format, its column order and spellings.
+
+    Stored versions rely on it to know which rows they never saw, so it never changes.
+    """
+    cells = batch.cells(columns)
+    _, numbers, status = cells.read(AS_NUMBER)
+    keys = cells.read(AS_CATEGORY).keys
+    keys[status != NOT_A_NUMBER] = 0
+    np.copyto(keys, ~(numbers + 0.0).view(np.uint64), where=status == KNOWN)
+    salts = b"".join(hashlib.sha256(fold_name(name).encode()).digest()[:8] for name in columns)
+    keys ^= np.frombuffer(salts, "<u8")
+    return np.asarray(_scramble(keys).sum(axis=1, dtype=np.uint64) + labels.view(np.uint64))
+
+
+def row_hashes(contents: Keys) -> Keys:
+    """Number identical rows apart, or a common row would fall wholly on one side of the split."""
+    order = np.argsort(contents, kind="stable")
+    ordered = contents[order]
+    places = np.arange(len(contents), dtype=np.uint64)
+    is_first = np.concatenate([[True], ordered[1:] != ordered[:-1]])
+    copies = places - np.maximum.accumulate(np.where(is_first, places, 0))
+    hashes = np.empty_like(contents)
+    hashes[order] = _scramble(_scramble(ordered) + copies)
+    return hashes
+
+
+@dataclass
+class HashedRows:
+    contents: Keys  # From `content_hashes`
+    times: Doubles | None
+
+    @cached_property
+    def hashes(self) -> Keys:
+        """These decide the split of a log without times."""
+        return row_hashes(self.contents)
+
+    @cached_property
+    def ids(self) -> Keys:
+        """With the event time mixed in, which need not be a field."""
+        if self.times is None:
+            return self.hashes
+        return row_hashes(self.contents + _scramble(np.round(self.times, 3).view(np.uint64)))
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return hashlib.sha256(np.sort(self.hashes).data).hexdigest()
+
+    @cached_property
+    def _repeat_share(self) -> float:
+        return 1 - len(np.unique(self.contents)) / len(self.contents)
+
+    def shared_with(self, earlier_ids: Keys) -> np.ndarray:
+        """The rows that an earlier log had too.
+
+        Without times, two days can have equal rows by chance, about as often as one log repeats
+        its own. Such rows are new impressions, so only an overlap well beyond that counts.
+        """
+        found = np.isin(self.ids, earlier_ids)
+        if self.times is not None or found.sum() == len(earlier_ids):
+            return found
+        by_chance = 0.01 + 3 * self._repeat_share * max(len(earlier_ids) / len(found), 1)
+        return found if found.mean() > by_chance else np.zeros_like(found)

@@ -1,0 +1,185 @@
+"""Everything that a retrain decides before it fits: which rows are new, and whether to trust them."""
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from functools import reduce
+from pathlib import Path
+
+import numpy as np
+
+from model_store.bundle.reader import Bundle
+from model_store.common.errors import UserError
+from model_store.common.names import JOINED_LABEL, are_other_outcomes
+from model_store.recipe import Recipe
+from model_store.registry.jobs import DataCheck, Finding, RetrainRequest
+from model_store.registry.store import Store
+from model_store.scoring.scorer import Scorer
+from training.data.division import Retrain, split_new_rows
+from training.data.intake import Intake
+from training.data.prepare import rows_learned
+from training.evaluate.data_check import check_log, check_times
+from training.evaluate.gate import Gate, LossChange, has_enough, weigh
+from training.evaluate.profiling import measure_log
+from training.evaluate.scoring import score_rows, some_of
+from training.history.history import History, learned_by
+from training.history.split import RESERVED
+from training.history.suspects import find_suspects
+from training.jobs.start import Start, fits_weights_of, trains_alike
+
+
+@dataclass
+class Plan:
+    retrain: Retrain
+    gate: Gate
+    # The rows on which the gate may judge, if they are reserved
+    unlearned: np.ndarray
+    # Why the new version cannot be compared with the active one, if it cannot
+    incomparable: str | None = None
+    check: DataCheck = dataclasses.field(default_factory=DataCheck)
+    # The rows that were checked, and the suspect logs among them that a person has now accepted
+    checked: np.ndarray | None = None
+    cleared: list[Path] = dataclasses.field(default_factory=list)
+
+
+def why_incomparable(intake: Intake, active: Bundle) -> str | None:
+    label = intake.schema.label
+    if label != JOINED_LABEL and are_other_outcomes(label, active.outcome):
+        return f"it predicts {label!r}, and {active.version} predicts {active.outcome!r}, so it needs `force`"
+    if intake.hashed_columns != active.manifest.lineage.hashed_columns:
+        return f"its log has other columns than {active.version}'s, so they cannot be compared"
+    return None
+
+
+class Planner:
+    def __init__(
+        self,
+        store: Store,
+        request: RetrainRequest,
+        recipe: Recipe,
+        intake: Intake,
+        active: Bundle,
+        start: Start,
+    ) -> None:
+        self._store = store
+        self._request = request
+        self._recipe = recipe
+        self._intake = intake
+        self._active = active
+        self._start = start
+        self._goes_on = request.inherit and request.warm_start
+        self._history = History.of(store, start.rows_from)
+        self._check = DataCheck(notes=list(intake.notes))
+        self._nothing = np.zeros(intake.log.rows, bool)
+
+    def plan(self) -> Plan:
+        intake, active = self._intake, self._active
+        gate = Gate(active, self._recipe.gate, is_continued=self._goes_on)
+        retrain = Retrain(new=~self._nothing, skipped=self._nothing)
+        plan = Plan(retrain, gate, self._nothing, why_incomparable(intake, active), self._check)
+        if plan.incomparable:
+            return plan
+        history = (
+            self._history if self._start.rows_from is active else History.of(self._store, active)
+        )
+        plan.unlearned = ~learned_by(active, history, intake.hashed)
+        known = self._find_known()
+        retrain.skipped = self._find_suspect(known, plan)
+        plan.checked = ~known & ~retrain.skipped
+        retrain.profiles = self._history.summary.profiles if self._history else []
+        if plan.checked.any():
+            self._check_rows(plan.checked, plan)
+        retrain.new = ~retrain.skipped
+        if self._goes_on:
+            self._go_on(known, plan)
+        retrain.accepted = list(dict.fromkeys(finding.check for finding in self._check.findings))
+        gate.doubts_labels = "signal" in retrain.accepted
+        if "late" in retrain.accepted and not history:
+            plan.unlearned = plan.checked  # Its times were all that said that these were learned.
+        return plan
+
+    def _find_known(self) -> np.ndarray:
+        """The rows that the lineage has had already."""
+        hashed = self._intake.hashed
+        if hashed.fingerprint == self._start.rows_from.manifest.fingerprint:
+            return ~self._nothing
+        return self._history.knows(hashed) if self._history else self._nothing
+
+    def _find_suspect(self, known: np.ndarray, plan: Plan) -> np.ndarray:
+        """The rows of earlier suspect logs. A log with nothing else is checked again instead."""
+        found = find_suspects(self._store, self._intake.hashed, self._request.feedback)
+        if self._request.accept:
+            # Accepting the latest suspect log says nothing of those that it had left out.
+            plan.cleared = list(found)[-1:]
+            found = dict(list(found.items())[:-1])
+        suspect = reduce(np.logical_or, found.values(), self._nothing) & ~known
+        if not suspect.any() or (suspect | known).all():
+            return self._nothing
+        jobs = ", ".join(path.stem for path in found)
+        self._check.notes.append(
+            f"{suspect.sum():,} rows are left out, since they were held as suspect by job {jobs}."
+        )
+        return np.asarray(suspect)
+
+    def _check_rows(self, rows: np.ndarray, plan: Plan) -> None:
+        intake, retrain = self._intake, plan.retrain
+        if self._goes_on:
+            self._check.findings += check_times(intake, rows, self._start.rows_from)
+        try:
+            scorer = Scorer(self._start.weights_from)
+            measured = measure_log(scorer, intake, rows, self._recipe.negative_rate)
+        except UserError as error:
+            self._check.notes.append(f"The log could not be compared with earlier ones: {error}")
+            return
+        self._check.findings += check_log(measured, retrain.profiles, scorer)
+        retrain.profiles = [*retrain.profiles, measured.profile]
+        if any(finding.check == "click_rate" for finding in self._check.findings):
+            retrain.odds_change = math.exp(measured.profile.surprise or 0)
+
+    def _go_on(self, known: np.ndarray, plan: Plan) -> None:
+        retrain, notes = plan.retrain, self._check.notes
+        rows_from, parent = self._start
+        retrain.history = self._history
+        retrain.lineage = rows_from.manifest.lineage.model_copy(
+            update={"rows": rows_learned(rows_from), "outcome": rows_from.outcome}
+        )
+        if known.all():
+            retrain.is_repeat = True
+            if trains_alike(rows_from, self._recipe):
+                message = f"it brings nothing new: {rows_from.version} has had all of its {len(known):,} rows"
+                self._check.findings.append(Finding(check="overlap", message=message))
+            notes.append("The log has been learned already, so training on it starts cold.")
+            return
+        retrain.new &= ~known
+        if known.any():
+            notes.append(f"{known.sum():,} of its {len(known):,} rows were in earlier logs.")
+        if not fits_weights_of(parent, self._intake.schema, self._recipe):
+            notes.append(
+                f"The fields or the network differ from {parent.version}'s, so this is a cold start."
+            )
+            return
+        retrain.skipped = retrain.skipped | known
+        retrain.parent = parent
+        if parent is not self._active and not self._check.findings:
+            self._carry_evidence(parent, plan)
+
+    def _carry_evidence(self, held: Bundle, plan: Plan) -> None:
+        """Neither the held version nor the active one has seen the new rows, so all are evidence."""
+        intake, retrain = self._intake, plan.retrain
+        # The reserved rows are left for the new version, so that no row counts twice.
+        rows = retrain.new & plan.unlearned
+        rows[retrain.new] &= split_new_rows(intake, retrain.new, self._recipe).sides != RESERVED
+        chosen = some_of(intake.log, rows)
+        scores = [score_rows(Scorer(each), intake.log, chosen) for each in (held, self._active)]
+        outcomes = intake.outcomes.take(chosen).before_sampling(self._recipe.negative_rate)
+        assert held.manifest.gate
+        evidence = held.manifest.gate.evidence + weigh(scores[0], scores[1], outcomes)
+        if has_enough(evidence, self._recipe.gate) and LossChange.of(evidence).low > 0:
+            self._check.notes.append(
+                f"On this log {held.version} proves worse than {self._active.version}, so its weights are dropped."
+            )
+            retrain.parent = (
+                self._active if fits_weights_of(self._active, intake.schema, self._recipe) else None
+            )
+        else:
+            plan.gate.earlier = evidence
