@@ -125,7 +125,7 @@ def play(options, name):
 
 
 def level(figures):
-    """Predicted over observed clicks of all the days, and how many days are within 5% or chance."""
+    """Predicted over observed clicks in all, and how many days are within 5% or chance."""
     overall = np.average(
         [f["predicted_over_observed"] for f in figures], weights=[f["clicks"] for f in figures]
     )
@@ -139,6 +139,7 @@ def level(figures):
 
 def summary(name, served, scratch, jobs, planted):
     gap = mean(day["logloss"] for day in served) / mean(day["logloss"] for day in scratch) - 1
+    live = sum(job["activated"] for job in jobs)
     ours, theirs = jobs[-1]["seconds"], scratch[-1]["seconds"]
     return [
         name,
@@ -146,7 +147,7 @@ def summary(name, served, scratch, jobs, planted):
         f"{ours:.0f} s of {theirs:.0f} s ({ours / theirs:.0%})",
         level(served),
         level(scratch),
-        f"{sum(job['activated'] for job in jobs)}, {sum(job['suspect'] for job in jobs)} of {len(jobs)}",
+        f"{live}, {sum(job['suspect'] for job in jobs)} of {len(jobs)}",
         f"{sum(held and named for _, held, named, _ in planted)} of {len(planted)}",
     ]
 

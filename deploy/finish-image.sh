@@ -20,6 +20,6 @@ import ctrserve.cli, service.app, service.server, service.scoring.redis_tier
 import training.feedback.monitor
 from ctrserve.options import can_train
 if can_train():
-    import training.jobs.job
+    import training.jobs.job, training.pipeline
 "
 chmod -R a+rX /opt/venv/kernels

@@ -22,7 +22,7 @@ from training.data.intake import Intake, hash_rows, take_in
 from training.data.labels import schema_for_labelled
 from training.data.log import Log
 from training.evaluate.data_check import check_log
-from training.evaluate.gate import Gate
+from training.evaluate.gate import Gate, other_outcome
 from training.evaluate.profiling import measure_log
 from training.history.history import History, learned_by
 from training.readers import read_batches
@@ -58,8 +58,7 @@ class Promoter:
         bundle = candidate.bundle
         gate = Gate(active, recipe_of(active).gate, doubts_labels=self.accept, is_continued=False)
         if are_other_outcomes(bundle.outcome, active.outcome):
-            cause = f"it predicts {bundle.outcome!r}, and {active.version} predicts {active.outcome!r}, so it needs --force"
-            return gate.verdict("undecided", cause)
+            return gate.verdict("undecided", other_outcome(bundle.outcome, active))
         if not self.gate_paths:
             return gate.verdict(
                 "undecided", "no labelled rows were given to judge it on, as with --gate FILE"

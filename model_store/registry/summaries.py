@@ -16,7 +16,7 @@ def local_names(store: Store) -> dict[str, str]:
 
 
 def parent_of(bundle: Bundle, names: dict[str, str]) -> str | None:
-    """The parent's name in this store. None if it is not here, since a name may mean another model."""
+    """The parent's name in this store, if it is here. Its recorded name may mean another model."""
     lineage = bundle.manifest.lineage
     if lineage.ancestors:
         return names.get(lineage.ancestors[0].id)

@@ -6,6 +6,7 @@ import numpy as np
 
 from model_store.bundle.manifest import Metrics
 from model_store.common.compiled import Doubles
+from model_store.scoring.scorer import to_logits
 from training.common.outcomes import Outcomes
 
 Z_95 = 1.96
@@ -77,7 +78,7 @@ def summarise(probabilities: Doubles, outcomes: Outcomes) -> Metrics:
 
 
 def ratio_interval(numerators: Doubles, denominators: Doubles) -> tuple[float, float]:
-    """A 95% interval for sum(numerators) / sum(denominators), by the delta method on its logarithm."""
+    """A 95% interval for sum(numerators) / sum(denominators), by the delta method on its log."""
     above, below = numerators.sum(), denominators.sum()
     factor = np.exp(Z_95 * np.linalg.norm(numerators / above - denominators / below))
     return float(above / below / factor), float(above / below * factor)
@@ -117,3 +118,7 @@ def variance_between(values: Sequence[float]) -> float:
     if len(values) < 3:
         return 0.0
     return float((MAD_TO_DEVIATION * np.median(np.abs(np.diff(values)))) ** 2 / 2)
+
+
+def logit(share: float) -> float:
+    return float(to_logits(np.clip([share], 1e-6, 1 - 1e-6))[0])

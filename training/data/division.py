@@ -10,6 +10,7 @@ from model_store.common.compiled import Keys
 from model_store.common.errors import UserError, quoted
 from model_store.common.names import JOINED_LABEL
 from model_store.recipe import Recipe
+from training.common.keys import are_among
 from training.common.outcomes import Outcomes, join_outcomes
 from training.data.intake import Inputs, Intake
 from training.history.history import History, SampleFacts
@@ -127,7 +128,7 @@ def _add_replay(
 ) -> Division:
     """Add the history's sample to the log, less any rows that the log itself supplies."""
     supplied = intake.hashed.ids[~retrain.skipped & (~retrain.new | retrain.is_repeat)]
-    chosen = ~np.isin(history.facts.ids, supplied)
+    chosen = ~are_among(history.facts.ids, supplied)
     intake.log.extend(history.sample_batches([each.name for each in intake.schema.fields], chosen))
     facts = SampleFacts._make(array[chosen] for array in history.facts)
     # Stored weights are those of full traffic; this log may have dropped some of its negatives.

@@ -18,7 +18,8 @@ from training.common.outcomes import Outcomes, join_outcomes
 from training.data.inference.roles import decide_roles, format_roles
 from training.data.labels import read_event_times, read_outcomes
 from training.data.log import Log
-from training.history.row_hashes import HashedRows, content_hashes
+from training.history.profile import Profile
+from training.history.row_hashes import HashedRows, content_hashes, repeat_share
 from training.history.split import find_strays
 from training.readers import read_batches
 
@@ -54,6 +55,13 @@ class Intake:
     times: Doubles | None
     notes: list[str]
 
+    def profile(self, rows: np.ndarray, negative_rate: float) -> Profile:
+        """The figures that need no model."""
+        outcomes = self.outcomes.take(rows).before_sampling(negative_rate)
+        contents, clicked = self.hashed.timed_contents[rows], outcomes.labels > 0
+        repeated = repeat_share(contents[clicked]) - repeat_share(contents[~clicked])
+        return Profile(click_rate=outcomes.click_rate, repeated_clicks=repeated)
+
     def time_range(self, rows: np.ndarray) -> tuple[float, float] | None:
         if self.times is None or not rows.any():
             return None
@@ -71,9 +79,9 @@ def _without_strays(times: Doubles, column: str) -> tuple[Doubles, list[str]]:
         return times, []
     count = "1 row is" if strays.sum() == 1 else f"{strays.sum():,} rows are"
     note = (
-        f"{count} dated far ahead of the rest: {column!r} reaches {format_time(times.max())}, while "
-        f"the others end at {format_time(times[~strays].max())}. Such a row is learned, but does not "
-        "count as the latest."
+        f"{count} dated far ahead of the rest: {column!r} reaches {format_time(times.max())}, "
+        f"while the others end at {format_time(times[~strays].max())}. Such a row is learned, "
+        "but does not count as the latest."
     )
     return np.where(strays, np.median(times), times), [note]
 

@@ -101,7 +101,7 @@ def read_event_times(batch: Batch, schema: Schema) -> Doubles:
 
 
 def schema_for_labelled(bundle: Bundle, columns: list[str], recipe: Recipe) -> Schema:
-    """A version's schema, with the label and the event time as a log with these columns has them."""
+    """A version's schema, with the label and the event time that these columns offer."""
     schema = bundle.schema
     if schema.label == JOINED_LABEL:  # Trained on feedback; logs still have their own label.
         own = {"label": bundle.outcome or "", "impressions": recipe_of(bundle).impressions}

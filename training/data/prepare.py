@@ -207,6 +207,7 @@ def prepare(
     sizes = ", ".join(f"{rows.size:,} {name}" for name, (rows, _) in held.items())
     how = "time" if division.by_time else "row hash"
     say(
-        f"Rows: {train.size:,} training{of_which}, {sizes} (split by {how}); {len(vocabulary):,} values."
+        f"Rows: {train.size:,} training{of_which}, {sizes} (split by {how}); "
+        f"{len(vocabulary):,} values."
     )
     return Prepared(intake, division, encoder, vocabulary, train, held, recent)

@@ -8,7 +8,6 @@ from model_store.recipe import Recipe
 from training.data.division import Retrain
 from training.data.prepare import Prepared
 from training.history.history import SampleFacts, remember, write_history
-from training.history.profile import Profile
 from training.history.split import RESERVED, TRAIN
 
 _LARGEST_SAMPLE_BYTES = 256 << 20
@@ -46,8 +45,8 @@ def save_history(folder: Path, data: Prepared, recipe: Recipe, retrain: Retrain 
     history = retrain.history if retrain else None
     if retrain and retrain.is_repeat and history:
         new_ids = new_ids[:0]
-    click_rate = intake.outcomes.before_sampling(recipe.negative_rate).click_rate
-    profiles = (retrain and retrain.profiles) or [Profile(click_rate=click_rate)]
+    own_rows = division.new[: len(intake.outcomes.labels)]
+    profiles = (retrain and retrain.profiles) or [intake.profile(own_rows, recipe.negative_rate)]
     summary, ids = remember(history, new_ids, last_time, profiles)
     names = [field.name for field in data.schema.fields]
     write_history(folder, summary, ids, facts, names, intake.log.take_by_batch(chosen, names))

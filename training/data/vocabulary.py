@@ -13,6 +13,7 @@ from model_store.features.cells.values import AS_CATEGORY
 from model_store.features.index import build_index
 from model_store.features.schema import Schema
 from model_store.recipe import Recipe
+from training.common.keys import are_among
 from training.readers.batch import Batch
 
 # `idle` counts the retrains since a value was last seen.
@@ -83,7 +84,7 @@ def carry_counts(fresh: pa.Table, known: pa.Table, replayed: pa.Table) -> pa.Tab
     """
     known = known.set_column(4, "idle", [known["idle"].to_numpy() + np.int32(1)])
     keys = _field_keys(replayed)
-    too_rare = np.isin(keys, _field_keys(fresh)) & ~np.isin(keys, _field_keys(known))
+    too_rare = are_among(keys, _field_keys(fresh)) & ~are_among(keys, _field_keys(known))
     return _merged([fresh, known, replayed.filter(too_rare)])
 
 

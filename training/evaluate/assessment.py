@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 from model_store.bundle.manifest import Calibration, Metrics
 from model_store.scoring.scorer import to_probabilities
-from training.common.metrics import reliability, summarise, variance_between
+from training.common.metrics import logit, reliability, summarise, variance_between
 from training.data.division import Retrain
 from training.data.prepare import Prepared
 from training.data.rows import Rows
 from training.evaluate.calibration import ScoredRows, calibrate
-from training.evaluate.profiling import logit
 from training.fit.strategies.adaptation import Fitted
 from training.fit.strategies.distillation import Teacher
 

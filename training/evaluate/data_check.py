@@ -10,9 +10,9 @@ from model_store.common.errors import quoted
 from model_store.common.text import format_time
 from model_store.registry.jobs import Finding
 from model_store.scoring.scorer import Scorer, sigmoid
-from training.common.metrics import MAD_TO_DEVIATION
+from training.common.metrics import MAD_TO_DEVIATION, logit
 from training.data.intake import Intake
-from training.evaluate.profiling import Measured, logit, profile_training_rows
+from training.evaluate.profiling import Measured, profile_training_rows
 from training.history.profile import FieldProfile, Profile
 
 # With fewer earlier logs their variation is unknown, so only a gross change counts.
@@ -20,6 +20,7 @@ _ENOUGH_LOGS = 3
 _SIGNIFICANT = 3.5  # Standard errors
 # A share that falls this many times over has vanished, however small it was.
 _VANISHED = 50
+_REPEATED_CLICKS = 0.25
 _VOLUME_FACTOR = 8
 _LONGEST_GAP = 60 * 86400
 
@@ -81,6 +82,16 @@ def _check_click_rate(now: Measured, earlier: list[Profile], version: str) -> It
         message=f"the click rate {moved} from {usual:.2%} to {now.profile.click_rate:.2%}, where "
         f"{version} expected {predicted:.2%}",
     )
+
+
+def _check_repeats(now: Measured, earlier: list[Profile]) -> Iterator[Finding]:
+    """Where the click rate varies much from day to day, this still finds clicks logged twice."""
+    usual = max([0.0, *(each.repeated_clicks for each in earlier)])
+    if (repeated := now.profile.repeated_clicks) > usual + _REPEATED_CLICKS:
+        yield Finding(
+            check="click_rate",
+            message=f"{repeated:.0%} of its clicks are copies, as when clicks are logged twice",
+        )
 
 
 def _check_signal(now: Measured, earlier: list[Profile], bundle: Bundle) -> Iterator[Finding]:
@@ -147,7 +158,8 @@ def _check_field(
     if now.commonest is not None and has_risen(now.commonest, commonest, _COMMONEST):
         return finding(
             "distribution",
-            f"has much the same value in {now.commonest:.0%} of rows, against {commonest.middle:.0%} before",
+            f"has much the same value in {now.commonest:.0%} of rows, against "
+            f"{commonest.middle:.0%} before",
         )
     ranks = _Usual(each.rank for each in earlier)
     if (
@@ -177,7 +189,8 @@ def _check_volume(now: Profile, earlier: list[Profile]) -> Iterator[Finding]:
     if not now.seconds or is_unusual(now.rows / now.seconds, paces):
         yield Finding(
             check="volume",
-            message=f"it has {now.rows:,} new rows, against about {np.exp(sizes.middle):,.0f} in earlier logs",
+            message=f"it has {now.rows:,} new rows, against "
+            f"about {np.exp(sizes.middle):,.0f} before",
         )
 
 
@@ -185,7 +198,9 @@ def check_times(intake: Intake, rows: np.ndarray, bundle: Bundle) -> Iterator[Fi
     times, seen_until = intake.time_range(rows), bundle.manifest.lineage.seen_until
     if times is None or seen_until is None:
         return
-    first, last = times
+    assert intake.hashed.times is not None
+    # As given, since after a pause a few truly new rows can look like strays.
+    first, last = times[0], float(intake.hashed.times[rows].max())
     learned = f"{bundle.version} has learned rows up to {format_time(seen_until)}"
     if last < seen_until:
         yield Finding(
@@ -202,6 +217,7 @@ def check_log(now: Measured, earlier: list[Profile], scorer: Scorer) -> list[Fin
     """`scorer` is the version that measured the log."""
     findings = [
         *_check_click_rate(now, earlier, scorer.version),
+        *_check_repeats(now, earlier),
         *_check_volume(now.profile, earlier),
     ]
     in_training = profile_training_rows(scorer)

@@ -60,8 +60,11 @@ class LossChange(NamedTuple):
         margin = errors * evidence.variance**0.5 / evidence.baseline_loss
         return cls(value, value - margin, value + margin)
 
-    def __str__(self) -> str:
-        return f"{self.value:+.2%} ({self.low:+.2%} to {self.high:+.2%})"
+    def against(self, name: str) -> str:
+        size = f"{abs(self.value):.2%} {'higher' if self.value > 0 else 'lower'}"
+        return (
+            f"its log loss is {size} than {name}'s (interval {self.low:+.2%} to {self.high:+.2%})"
+        )
 
 
 def has_enough(evidence: Evidence, settings: GateSettings) -> bool:
@@ -78,6 +81,13 @@ def _miscalibration(new: Metrics, active: Metrics, settings: GateSettings) -> st
     ):
         return None
     return f"it is not calibrated: it predicts {ratio:.2f} times the observed clicks"
+
+
+def other_outcome(label: str | None, active: Bundle) -> str:
+    return (
+        f"it predicts {label!r}, and {active.version} predicts {active.outcome!r}, so activating "
+        "it needs force"
+    )
 
 
 @dataclass
@@ -124,11 +134,13 @@ class Gate:
     ) -> str | None:
         """Why the candidate cannot be called better, although it is not clearly worse."""
         if not has_enough(evidence, self.settings):
-            return f"the gate needs {self.settings.min_clicks} clicks and as many other rows, and there are too few to tell"
+            return (
+                f"under {self.settings.min_clicks} clicks, or rows without one, are too few to tell"
+            )
         if LossChange.of(evidence).high > self.settings.margin:
-            return f"that is too few rows to rule out a rise of {self.settings.margin:.2%}"
+            return f"the rows are too few to rule out a rise of {self.settings.margin:.2%}"
         if LossChange.of(own).low > 0:
-            return "it does worse on the latest rows than the versions before it did on theirs"
+            return "it does clearly worse on the latest rows"
         if self.doubts_labels and (new["auc_interval"] or (0, 0))[0] <= 0.5:
             return "it ranks them no better than chance; check the labels"
         return _miscalibration(new, active, self.settings)
@@ -144,15 +156,13 @@ class Gate:
         evidence = self.earlier + own + Evidence(looks=1)
         change = LossChange.of(evidence)
         new, active = summarise(candidate, outcomes), summarise(baseline, outcomes)
-        found = (
-            f"its log loss is {new['logloss']:.4f} and {name}'s is {active['logloss']:.4f}, on "
-            f"{own.rows:,} rows with {new['clicks']:,.0f} clicks"
-        )
+        found = change.against(name)
         if self.earlier.rows:
-            found += f". With the {self.earlier.rows:,} rows that judged the versions it goes on from, the change is {change}"
-        else:
-            found += f": a change of {change}"
-
+            found += f", counting {self.earlier.rows:,} rows that judged the versions before it"
+        both = (
+            f"On {own.rows:,} rows with {new['clicks']:,.0f} clicks that neither has learned, it "
+            f"scores {new['logloss']:.4f} and {name} scores {active['logloss']:.4f}"
+        )
         figures = {
             "new": new,
             "active": active,
@@ -170,12 +180,12 @@ class Gate:
             step = (
                 f"Check the log and the settings. The next retrain starts from {name}, and {rows}"
             )
-            return verdict("worse", f"{found}. {step}", keeps_rows=is_slight)
+            return verdict("worse", f"{found}. {both}. {step}", keeps_rows=is_slight)
         if doubt := self._doubt(own, evidence, new, active):
-            return verdict("undecided", f"{found}, but {doubt}")
+            return verdict("undecided", f"{found}, but {doubt}. {both}")
         if change.high >= 0:
-            found += f", which rules out a rise of {self.settings.margin:.2%}"
-        return verdict("better", found)
+            found += f", so it is level within the margin of {self.settings.margin:.2%}, and newer"
+        return verdict("better", f"{found}. {both}")
 
     def run(
         self,

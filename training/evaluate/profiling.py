@@ -10,8 +10,8 @@ from model_store.common.names import fold_name
 from model_store.features.cells.values import AS_CATEGORY
 from model_store.features.drift import count_buckets
 from model_store.features.types.base import Field
-from model_store.scoring.scorer import Scorer, to_logits
-from training.common.metrics import auc, variance_between
+from model_store.scoring.scorer import Scorer
+from training.common.metrics import auc, logit, variance_between
 from training.common.outcomes import Outcomes
 from training.data.encoding import encode_with_gaps
 from training.data.intake import Intake
@@ -33,10 +33,6 @@ class Measured(NamedTuple):
     sampled_rows: int
     # The standard error of an AUC near 0.5, on the sampled rows
     auc_error: float
-
-
-def logit(share: float) -> float:
-    return float(to_logits(np.clip([share], 1e-6, 1 - 1e-6))[0])
 
 
 def profile_field(field: Field, counts: Doubles, in_training: Doubles) -> FieldProfile:
@@ -77,7 +73,7 @@ def _own_auc(values: list[np.ndarray], outcomes: Outcomes) -> float | None:
 
 
 def _effective_rows(outcomes: Outcomes, times: Doubles | None) -> float:
-    """Fewer than there are if weights differ, or if neighbours click alike, as one user's rows do."""
+    """Fewer than there are if weights differ, or if neighbours click alike, as one user's do."""
     weights, rate = outcomes.weights, outcomes.click_rate
     independent = float(weights.sum() ** 2 / (weights @ weights))
     order = np.arange(len(weights)) if times is None else np.argsort(times, kind="stable")
@@ -120,7 +116,7 @@ def measure_log(scorer: Scorer, intake: Intake, rows: np.ndarray, negative_rate:
     times = intake.time_range(rows)
     used = {fold_name(field.name) for field in intake.schema.fields}
     profile = Profile(
-        click_rate=every_row.click_rate,
+        **intake.profile(rows, negative_rate).model_dump(exclude_unset=True),
         rows=len(every_row.labels),
         seconds=times and times[1] - times[0],
         surprise=logit(every_row.click_rate) - logit(predicted),

@@ -12,7 +12,7 @@ _MAX_ROWS = 500_000
 
 
 def some_of(log: Log, rows: np.ndarray, limit: int = _MAX_ROWS) -> np.ndarray:
-    """A mask over the whole log, from one over its own rows, which come before any replayed ones."""
+    """A mask over the whole log, from one over its own rows, which precede any replayed ones."""
     return log.pick(limit, np.pad(rows, (0, log.rows - len(rows))))
 
 

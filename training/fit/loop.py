@@ -64,7 +64,7 @@ class Fitter:
     progress: Progress
     seed: int
     checkpoints: Path | None = None
-    # Whether the model has been trained already. Rows that this fit never uses then stay as they are.
+    # Whether the model is trained already. Rows that this fit never uses then stay as they are.
     warm: bool = False
     # The rows that the model will have learned in all, if more than `train` has.
     lineage_rows: int = 0

@@ -19,6 +19,7 @@ from model_store.common.data_models import Stored
 from model_store.common.errors import UserError
 from model_store.common.files import write_model
 from model_store.registry.store import Store
+from training.common.keys import are_among
 from training.history.profile import Profile
 from training.history.row_hashes import HashedRows
 from training.history.split import RESERVED, in_reserved_band
@@ -150,7 +151,7 @@ def learned_by(bundle: Bundle, history: History | None, rows: HashedRows) -> np.
     """Which rows a version has been trained or calibrated on."""
     if history:
         waiting = history.facts.ids[history.facts.sides == RESERVED]
-        return np.asarray(history.knows(rows) & ~np.isin(rows.ids, waiting))
+        return np.asarray(history.knows(rows) & ~are_among(rows.ids, waiting))
     lineage = bundle.manifest.lineage
     if rows.times is not None and lineage.seen_until is not None:
         return np.asarray(rows.times <= lineage.seen_until)

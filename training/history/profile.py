@@ -15,9 +15,11 @@ class FieldProfile(Stored):
 
 
 class Profile(Stored):
-    """A lineage's first log has only its click rate."""
+    """A lineage's first log has only the first two figures."""
 
     click_rate: float
+    # How much more often clicked rows are copies of another than unclicked rows are
+    repeated_clicks: float = 0.0
     rows: int | None = None
     seconds: float | None = None  # From its first event to its last
     # The observed click rate less the predicted one, in logits

@@ -9,6 +9,7 @@ import numpy as np
 from model_store.common.compiled import Doubles, Keys
 from model_store.common.names import fold_name
 from model_store.features.cells.values import AS_CATEGORY, AS_NUMBER, KNOWN, NOT_A_NUMBER
+from training.common.keys import are_among
 from training.readers.batch import Batch
 
 
@@ -45,6 +46,11 @@ def row_hashes(contents: Keys) -> Keys:
     return hashes
 
 
+def repeat_share(keys: Keys) -> float:
+    """The share of rows that are copies of another."""
+    return float((np.diff(np.sort(keys)) == 0).sum() / max(len(keys), 1))
+
+
 @dataclass
 class HashedRows:
     contents: Keys  # From `content_hashes`
@@ -55,12 +61,18 @@ class HashedRows:
         """These decide the split of a log without times."""
         return row_hashes(self.contents)
 
-    @cached_property
-    def ids(self) -> Keys:
+    @property
+    def timed_contents(self) -> Keys:
         """With the event time mixed in, which need not be a field."""
         if self.times is None:
+            return self.contents
+        return self.contents + _scramble(np.round(self.times, 3).view(np.uint64))
+
+    @cached_property
+    def ids(self) -> Keys:
+        if self.times is None:
             return self.hashes
-        return row_hashes(self.contents + _scramble(np.round(self.times, 3).view(np.uint64)))
+        return row_hashes(self.timed_contents)
 
     @cached_property
     def fingerprint(self) -> str:
@@ -68,7 +80,7 @@ class HashedRows:
 
     @cached_property
     def _repeat_share(self) -> float:
-        return 1 - len(np.unique(self.contents)) / len(self.contents)
+        return repeat_share(self.contents)
 
     def shared_with(self, earlier_ids: Keys) -> np.ndarray:
         """The rows that an earlier log had too.
@@ -76,7 +88,7 @@ class HashedRows:
         Without times, two days can have equal rows by chance, about as often as one log repeats
         its own. Such rows are new impressions, so only an overlap well beyond that counts.
         """
-        found = np.isin(self.ids, earlier_ids)
+        found = are_among(self.ids, earlier_ids)
         if self.times is not None or found.sum() == len(earlier_ids):
             return found
         by_chance = 0.01 + 3 * self._repeat_share * max(len(earlier_ids) / len(found), 1)

@@ -7,6 +7,7 @@ import numpy as np
 from model_store.common.files import replacing
 from model_store.registry.paths import created
 from model_store.registry.store import Store
+from training.common.keys import are_among
 from training.history.row_hashes import HashedRows
 
 
@@ -37,7 +38,7 @@ def find_suspects(store: Store, rows: HashedRows, is_feedback: bool) -> dict[Pat
             # Joined feedback is never mended, though a slower worker's rows may have been added.
             if meanwhile.sum() != expected and not is_feedback:
                 continue
-        shared = np.isin(rows.ids, ids)
+        shared = are_among(rows.ids, ids)
         if shared.any() and (is_feedback or shared.sum() == expected):
             found[path] = shared
     return found

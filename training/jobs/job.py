@@ -36,7 +36,7 @@ class _JobProgress(Progress):
 
     def advance(self) -> None:
         super().advance()
-        if time.monotonic() - self._written > 0.5:
+        if time.monotonic() - self._written > 1:
             self._written = time.monotonic()
             with self._jobs.editing(self._job_id) as job:
                 job.progress = JobProgress(
@@ -47,10 +47,10 @@ class _JobProgress(Progress):
 def _why_held(job_id: str, findings: list[Finding]) -> str:
     causes = "; ".join(finding.message for finding in findings)
     if findings[0].check == "overlap":
-        step = "Send a newer log. To train on this one again, change a setting or set `warm_start` to false."
+        step = "To train on it again, change a setting or set `warm_start` to false"
     else:
-        step = f"Mend the log and send it again. If the change is real, accept it: POST /admin/jobs/{job_id}/accept."
-    return f"The log is held, and nothing was trained: {causes}. {step}"
+        step = f"Send it again mended or, if the change is real, POST /admin/jobs/{job_id}/accept"
+    return f"The log is held, and nothing was trained: {causes}. {step}."
 
 
 class _Retraining:
@@ -110,8 +110,8 @@ class _Retraining:
             job.version = version = trained.publish(store, held=not request.activate)
             job.gate = verdict
         self._hold(version)
-        for path in plan.cleared if plan else ():
-            path.unlink(missing_ok=True)
+        if plan and plan.accepted_file:
+            plan.accepted_file.unlink(missing_ok=True)
         self._go_live(version, verdict)
 
     def _plan(self, intake: Intake, recipe: Recipe, active: Bundle) -> Plan:

@@ -1,4 +1,4 @@
-"""Everything that a retrain decides before it fits: which rows are new, and whether to trust them."""
+"""What a retrain decides before it fits: which rows are new, and whether to trust them."""
 
 import dataclasses
 import math
@@ -19,7 +19,7 @@ from training.data.division import Retrain, split_new_rows
 from training.data.intake import Intake
 from training.data.prepare import rows_learned
 from training.evaluate.data_check import check_log, check_times
-from training.evaluate.gate import Gate, LossChange, has_enough, weigh
+from training.evaluate.gate import Gate, LossChange, has_enough, other_outcome, weigh
 from training.evaluate.profiling import measure_log
 from training.evaluate.scoring import score_rows, some_of
 from training.history.history import History, learned_by
@@ -37,15 +37,15 @@ class Plan:
     # Why the new version cannot be compared with the active one, if it cannot
     incomparable: str | None = None
     check: DataCheck = dataclasses.field(default_factory=DataCheck)
-    # The rows that were checked, and the suspect logs among them that a person has now accepted
     checked: np.ndarray | None = None
-    cleared: list[Path] = dataclasses.field(default_factory=list)
+    # The record of the suspect log that a person has now accepted
+    accepted_file: Path | None = None
 
 
 def why_incomparable(intake: Intake, active: Bundle) -> str | None:
     label = intake.schema.label
     if label != JOINED_LABEL and are_other_outcomes(label, active.outcome):
-        return f"it predicts {label!r}, and {active.version} predicts {active.outcome!r}, so it needs `force`"
+        return other_outcome(label, active)
     if intake.hashed_columns != active.manifest.lineage.hashed_columns:
         return f"its log has other columns than {active.version}'s, so they cannot be compared"
     return None
@@ -108,16 +108,17 @@ class Planner:
     def _find_suspect(self, known: np.ndarray, plan: Plan) -> np.ndarray:
         """The rows of earlier suspect logs. A log with nothing else is checked again instead."""
         found = find_suspects(self._store, self._intake.hashed, self._request.feedback)
-        if self._request.accept:
-            # Accepting the latest suspect log says nothing of those that it had left out.
-            plan.cleared = list(found)[-1:]
-            found = dict(list(found.items())[:-1])
         suspect = reduce(np.logical_or, found.values(), self._nothing) & ~known
+        if self._request.accept and found:
+            # Accepting the latest suspect log says nothing of those that it had left out.
+            path, accepted = found.popitem()
+            plan.accepted_file = path
+            suspect &= ~accepted
         if not suspect.any() or (suspect | known).all():
             return self._nothing
         jobs = ", ".join(path.stem for path in found)
         self._check.notes.append(
-            f"{suspect.sum():,} rows are left out, since they were held as suspect by job {jobs}."
+            f"{suspect.sum():,} rows are left out, since job {jobs} held them as suspect."
         )
         return np.asarray(suspect)
 
@@ -146,7 +147,7 @@ class Planner:
         if known.all():
             retrain.is_repeat = True
             if trains_alike(rows_from, self._recipe):
-                message = f"it brings nothing new: {rows_from.version} has had all of its {len(known):,} rows"
+                message = f"it brings nothing new: {rows_from.version} has had all of its rows"
                 self._check.findings.append(Finding(check="overlap", message=message))
             notes.append("The log has been learned already, so training on it starts cold.")
             return
@@ -154,9 +155,7 @@ class Planner:
         if known.any():
             notes.append(f"{known.sum():,} of its {len(known):,} rows were in earlier logs.")
         if not fits_weights_of(parent, self._intake.schema, self._recipe):
-            notes.append(
-                f"The fields or the network differ from {parent.version}'s, so this is a cold start."
-            )
+            notes.append(f"The fields or the network differ from {parent.version}'s: a cold start.")
             return
         retrain.skipped = retrain.skipped | known
         retrain.parent = parent
@@ -176,7 +175,8 @@ class Planner:
         evidence = held.manifest.gate.evidence + weigh(scores[0], scores[1], outcomes)
         if has_enough(evidence, self._recipe.gate) and LossChange.of(evidence).low > 0:
             self._check.notes.append(
-                f"On this log {held.version} proves worse than {self._active.version}, so its weights are dropped."
+                f"On this log {held.version} proves worse than {self._active.version}, "
+                "so its weights are dropped."
             )
             retrain.parent = (
                 self._active if fits_weights_of(self._active, intake.schema, self._recipe) else None

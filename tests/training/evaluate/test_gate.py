@@ -21,12 +21,12 @@ def rows(count, seed=0):
 @pytest.mark.parametrize(
     ("count", "new", "active", "verdict", "words"),
     [
-        (20_000, lambda p: p, lambda p: p**1.2, "better", "v1's is"),
-        (20_000, lambda p: p, lambda p: p, "better", "rules out a rise of 1.00%"),
+        (20_000, lambda p: p, lambda p: p**1.2, "better", "lower than v1's"),
+        (20_000, lambda p: p, lambda p: p, "better", "level within the margin of 1.00%"),
         (20_000, lambda p: (p + p.mean()) / 2, lambda p: p, "worse", "leaves its rows out"),
         (20_000, lambda p: p * 0.8, lambda p: p * 0 + p.mean(), "undecided", "not calibrated"),
-        (20_000, lambda p: p * 0.8, lambda p: p * 0.5, "better", "change of -"),
-        (400, lambda p: p**0.8, lambda p: p**1.3, "undecided", "too few rows to rule out"),
+        (20_000, lambda p: p * 0.8, lambda p: p * 0.5, "better", "and v1 scores"),
+        (400, lambda p: p**0.8, lambda p: p**1.3, "undecided", "too few to rule out"),
         (100, lambda p: p, lambda p: p**3, "undecided", "too few to tell"),
     ],
 )

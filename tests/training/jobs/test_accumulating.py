@@ -28,7 +28,7 @@ def test_small_days_add_up_to_what_training_on_everything_gives(daily, tmp_path,
     verdicts = [job.gate.verdict for job in jobs[1:]]
     assert "undecided" in verdicts
     assert verdicts.count("better") >= 3
-    assert any("rows that judged the versions it goes on from" in job.reason for job in jobs)
+    assert any("rows that judged the versions before it" in job.reason for job in jobs)
     assert daily.rows_learned(jobs[-1].version) == 20_000
 
     figures = [evaluate(test, daily.store.root, "--version", job.version) for job in jobs[-5:]]

@@ -88,10 +88,7 @@ def test_a_suspect_day_stays_out_of_a_later_log_that_contains_it(daily, timed):
     bad = damaged(daily, "half the clicks lost", 1)
     held = daily.send(without_times(bad))
     job = daily.send(without_times(pa.concat_tables([daily.table(0), bad, daily.table(2)])))
-    assert (
-        f"8,000 rows are left out, since they were held as suspect by job {held.job_id}"
-        in job.reason
-    )
+    assert f"8,000 rows are left out, since job {held.job_id} held them" in job.reason
     assert daily.rows_learned(job.version) == 16_000
     level = daily.store.bundle(job.version).manifest.metrics["reserved"]["predicted_over_observed"]
     assert level == pytest.approx(1, abs=0.15)

@@ -13,8 +13,10 @@ from model_store.bundle import file_names
 from model_store.bundle.reader import Bundle
 from model_store.features.index import find_rows
 from model_store.features.schema import Schema
+from model_store.scoring.scorer import sigmoid
+from training.common.metrics import logit
 from training.data.prepare import Prepared
-from training.data.rows import Shards, join_rows
+from training.data.rows import Rows, Shards, join_rows
 from training.fit.loop import Fitter
 from training.fit.strategies.adaptation import (
     Fitted,
@@ -36,6 +38,7 @@ _MIXED_PER_ROW = 1
 _STUDENT_EPOCHS = 1.5
 # In the last pass, the other rows that go with each validation row
 _COMPANY = 3
+_CENTRING_ROWS = 20_000
 
 
 class Carried(NamedTuple):
@@ -72,6 +75,13 @@ def carry_over(parent: Bundle, data: Prepared) -> Carried:
     return Carried(model, as_parent_saw)
 
 
+def _recentre(model: ClickModel, rows: Rows) -> None:
+    """Move the bias to these rows' click rate, or the fit would spread the gap over every row."""
+    outcomes = rows.outcomes
+    predicted = float(np.average(sigmoid(model.logits(rows)), weights=outcomes.weights))
+    model.network.bias.data += logit(outcomes.click_rate) - logit(predicted)
+
+
 def _loosen(model: ClickModel, fitter: Fitter) -> None:
     """Shrink and perturb (Ash and Adams, 2020) the rows that this fit will learn again.
 
@@ -92,12 +102,14 @@ def _loosen(model: ClickModel, fitter: Fitter) -> None:
 def _continued(parent: ClickModel, fitter: Fitter) -> ClickModel:
     model = copy.deepcopy(parent)
     _loosen(model, fitter)
+    _recentre(model, fitter.train.sample(_CENTRING_ROWS))
     fitter.fit(model, model.architecture.title)
     return model
 
 
 def _teach(parent: ClickModel, fitter: Fitter, cold: Fitter, level: str) -> ClickModel:
     """The parent joins a few quick teachers. It carries what the earlier ensembles knew."""
+    _recentre(parent, fitter.train.sample(_CENTRING_ROWS))
     teachers: list[Teacher] = [found.model for found in fit_quick_teachers(cold, level)]
     teachers += [Trees(fitter), parent]
     if fitter.train.size < _SHARE_FOR_TEACHERS * fitter.lineage_rows:
