@@ -163,7 +163,7 @@ class Planner:
             self._carry_evidence(parent, plan)
 
     def _carry_evidence(self, held: Bundle, plan: Plan) -> None:
-        """Neither the held version nor the active one has seen the new rows, so all are evidence."""
+        """Neither the held nor the active version has seen the new rows, so all are evidence."""
         intake, retrain = self._intake, plan.retrain
         # The reserved rows are left for the new version, so that no row counts twice.
         rows = retrain.new & plan.unlearned
