@@ -24,6 +24,7 @@ from training.history.split import find_strays
 from training.readers import read_batches
 
 _NAMED_FILES = 100
+_FEWEST_MOMENTS = 100
 
 
 @dataclass
@@ -60,7 +61,12 @@ class Intake:
         outcomes = self.outcomes.take(rows).before_sampling(negative_rate)
         contents, clicked = self.hashed.timed_contents[rows], outcomes.labels > 0
         repeated = repeat_share(contents[clicked]) - repeat_share(contents[~clicked])
-        return Profile(click_rate=outcomes.click_rate, repeated_clicks=repeated)
+        profile = Profile(click_rate=outcomes.click_rate, repeated_clicks=repeated)
+        if self.times is not None:
+            times = self.times[rows]
+            if (moments := len(np.unique(times))) >= _FEWEST_MOMENTS:
+                profile.clicked_moments = len(np.unique(times[clicked])) / moments
+        return profile
 
     def time_range(self, rows: np.ndarray) -> tuple[float, float] | None:
         if self.times is None or not rows.any():

@@ -21,6 +21,8 @@ _SIGNIFICANT = 3.5  # Standard errors
 # A share that falls this many times over has vanished, however small it was.
 _VANISHED = 50
 _REPEATED_CLICKS = 0.25
+_EVERY_VIEW = 0.98
+_FEWER_VIEWS = 0.8
 _VOLUME_FACTOR = 8
 _LONGEST_GAP = 60 * 86400
 
@@ -91,6 +93,18 @@ def _check_repeats(now: Measured, earlier: list[Profile]) -> Iterator[Finding]:
         yield Finding(
             check="click_rate",
             message=f"{repeated:.0%} of its clicks are copies, as when clicks are logged twice",
+        )
+
+
+def _check_views(now: Measured, earlier: list[Profile]) -> Iterator[Finding]:
+    """Many logs keep only page views that got a click. There, lost clicks show at any rate."""
+    usual = _Usual(each.clicked_moments for each in earlier)
+    share = now.profile.clicked_moments
+    if usual and share is not None and usual.values.min() >= _EVERY_VIEW and share < _FEWER_VIEWS:
+        yield Finding(
+            check="click_rate",
+            message=f"only {share:.0%} of its page views (rows of one time) have a click, against "
+            f"{usual.middle:.0%} before, as when clicks are lost",
         )
 
 
@@ -218,6 +232,7 @@ def check_log(now: Measured, earlier: list[Profile], scorer: Scorer) -> list[Fin
     findings = [
         *_check_click_rate(now, earlier, scorer.version),
         *_check_repeats(now, earlier),
+        *_check_views(now, earlier),
         *_check_volume(now.profile, earlier),
     ]
     in_training = profile_training_rows(scorer)

@@ -15,11 +15,13 @@ class FieldProfile(Stored):
 
 
 class Profile(Stored):
-    """A lineage's first log has only the first two figures."""
+    """A lineage's first log has only the first three figures."""
 
     click_rate: float
     # How much more often clicked rows are copies of another than unclicked rows are
     repeated_clicks: float = 0.0
+    # The share of the log's distinct times at which something was clicked
+    clicked_moments: float | None = None
     rows: int | None = None
     seconds: float | None = None  # From its first event to its last
     # The observed click rate less the predicted one, in logits

@@ -27,6 +27,8 @@ from training.history.split import RESERVED
 from training.history.suspects import find_suspects
 from training.jobs.start import Start, fits_weights_of, trains_alike
 
+_SAME_END_SECONDS = 600
+
 
 @dataclass
 class Plan:
@@ -89,6 +91,7 @@ class Planner:
         retrain.profiles = self._history.summary.profiles if self._history else []
         if plan.checked.any():
             self._check_rows(plan.checked, plan)
+            self._name_corrections(known, plan.checked)
         retrain.new = ~retrain.skipped
         if self._goes_on:
             self._go_on(known, plan)
@@ -136,6 +139,16 @@ class Planner:
         retrain.profiles = [*retrain.profiles, measured.profile]
         if any(finding.check == "click_rate" for finding in self._check.findings):
             retrain.odds_change = math.exp(measured.profile.surprise or 0)
+
+    def _name_corrections(self, known: np.ndarray, new: np.ndarray) -> None:
+        """If most of a log is known, and the rest lies among it, the rest alone looks broken."""
+        known_span, new_span = self._intake.time_range(known), self._intake.time_range(new)
+        is_among = known_span and new_span and new_span[1] <= known_span[1] + _SAME_END_SECONDS
+        if self._check.findings and known.sum() > new.sum() and is_among:
+            self._check.notes.append(
+                "If this corrects a log that has been learned, roll back to the version before "
+                "that log and send this one again."
+            )
 
     def _go_on(self, known: np.ndarray, plan: Plan) -> None:
         retrain, notes = plan.retrain, self._check.notes

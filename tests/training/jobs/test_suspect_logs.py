@@ -153,3 +153,32 @@ def test_another_label_needs_force_and_taints_nothing(daily):
     renamed = daily.send(daily.table(1).rename_columns({"click": "clicked"}))
     assert daily.store.bundle(renamed.version).manifest.lineage.parent == "v1"
     assert rollout.activate(job.version, force=True).active == job.version
+
+
+def test_lost_clicks_show_where_every_page_view_had_one(daily, tmp_path):
+    def views(day, size):
+        """Each has one click among `size` rows."""
+        table = daily.table(day, 6000)
+        view = np.arange(len(table)) // size
+        table = days.replaced(table, "timestamp", days.FIRST_DAY + day * days.DAY + view)
+        return days.replaced(table, "click", (np.arange(len(table)) % size == 0).astype(int))
+
+    daily.store = Store(tmp_path / "news")
+    assert daily.send(views(0, 10), model="fm").activated
+    shorter = views(1, 5)
+    job = daily.send(
+        DAMAGES["half the clicks lost"][0](shorter, daily.series, np.random.default_rng(0))
+    )
+    assert checks(job) == [("click_rate", None)]
+    assert "page views" in job.reason
+    assert not daily.send(views(1, 9)).is_suspect
+
+
+def test_a_corrected_copy_of_a_learned_log_is_told_the_way_on(daily):
+    lossy = damaged(daily, "half the clicks lost", 1)
+    assert daily.send(lossy, accept=True).activated
+    job = daily.send(1)
+    assert job.is_suspect
+    assert "roll back to the version before" in job.reason
+    Rollout(daily.store, "test").rollback()
+    assert not daily.send(1).is_suspect
