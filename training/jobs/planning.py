@@ -145,10 +145,11 @@ class Planner:
         known_span, new_span = self._intake.time_range(known), self._intake.time_range(new)
         is_among = known_span and new_span and new_span[1] <= known_span[1] + _SAME_END_SECONDS
         if self._check.findings and known.sum() > new.sum() and is_among:
-            self._check.notes.append(
-                "If this corrects a log that has been learned, roll back to the version before "
-                "that log and send this one again."
+            message = (
+                "most of its rows have been learned, so if it corrects an earlier log, roll back "
+                "to the version before that log"
             )
+            self._check.findings.append(Finding(check="overlap", message=message))
 
     def _go_on(self, known: np.ndarray, plan: Plan) -> None:
         retrain, notes = plan.retrain, self._check.notes
