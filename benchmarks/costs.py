@@ -10,8 +10,10 @@ import numpy as np
 from benchmarks import common
 from model_store.features.encoder import Encoder
 from model_store.features.index import build_index
-from model_store.features.parts import BATCH_RECORDS, encode_or_raise
-from model_store.features.requests import RequestDecoder
+from model_store.features.requests.encoding import encode_or_raise
+from model_store.features.requests.json import JsonPayload
+from model_store.features.requests.layouts import Layouts
+from model_store.features.requests.limits import BATCH_RECORDS
 from model_store.features.schema import Schema
 from model_store.recipe import ModelName, Recipe
 from model_store.scoring.embeddings import gather
@@ -72,15 +74,15 @@ def model_cell(name, fields):
 
 def type_cell(how, draw, fields):
     schema = Schema(label="y", fields=[{"name": f"f{n}", **how} for n in range(fields)])
-    decoder = RequestDecoder(
+    layouts = Layouts(
         Encoder(schema, build_index(np.zeros(0, np.uint64), np.zeros(0, np.int64), 1))
     )
     table, slots = np.ones((schema.first_rows[-1], 10), np.float32), np.array(schema.first_slots)
     records = [json.dumps({field.name: draw() for field in schema.fields}) for _ in range(500)]
 
     def work(body):
-        for part in decoder.decode(body, 10_000).parts:
-            ids, weights, _ = encode_or_raise([part]).encoded
+        for part in JsonPayload(body).decode(layouts, 10_000).parts:
+            ids, weights, _ = encode_or_raise(part).encoded
             gather(table, ids, table, weights, slots)
 
     return cell(

@@ -16,7 +16,7 @@ import torch
 from benchmarks import common
 from harness.server import Server
 from model_store.bundle import file_names
-from model_store.features.requests import encode_records
+from model_store.features.requests.json import encode_records
 from model_store.recipe import ModelName
 from model_store.registry.store import Store
 from model_store.scoring.bound_graph import BoundGraph

@@ -17,7 +17,7 @@ from harness.processes import CTRSERVE, Process
 from harness.redis_servers import Redis, RedisCluster
 from harness.server import Server
 from model_store.bundle import file_names
-from model_store.features.requests import encode_records
+from model_store.features.requests.json import encode_records
 from model_store.registry.store import Store
 from model_store.scoring.scorer import Scorer
 

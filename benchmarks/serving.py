@@ -13,7 +13,7 @@ from benchmarks import common
 from benchmarks.peers.plain_export import export_plainly
 from harness.processes import Process, free_port
 from harness.server import Server
-from model_store.features.requests import encode_records
+from model_store.features.requests.json import encode_records
 from model_store.scoring.runtime import INPUT, OUTPUT, load_graph
 from model_store.scoring.scorer import Scorer
 

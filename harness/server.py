@@ -49,7 +49,7 @@ class Server(Process):
         """The sum of the samples that have these labels."""
         from prometheus_client.parser import text_string_to_metric_families
 
-        families = text_string_to_metric_families(self.client.get("/metrics").text)
+        families = text_string_to_metric_families(self.admin.get(f"{self.url}/metrics").text)
         return sum(
             sample.value
             for family in families

@@ -56,12 +56,14 @@ def _add_routes(api: FastAPI, worker: Worker) -> None:
     for router in (
         predict.routes(engine),
         explain.routes(engine, watcher),
-        feedback.routes(worker.feedback),
+        feedback.routes(worker.feedback, watcher),
     ):
         api.include_router(router, tags=["scoring"], dependencies=key)
     api.include_router(open_inference.routes(engine, watcher, settings), dependencies=key)
     api.include_router(
-        health.routes(store, watcher, worker.replica_tally, worker.log, worker.device),
+        health.routes(
+            store, watcher, worker.replica_tally, worker.log, worker.vitals, settings, worker.device
+        ),
         tags=["operations"],
     )
     token = _documented_key("admin token")

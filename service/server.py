@@ -16,6 +16,7 @@ from model_store.common.data_models import Strict
 from model_store.common.errors import UserError
 from model_store.common.logging import configure_logging
 from model_store.common.processes import exit_with_parent
+from model_store.feedback.settings import set_window
 from model_store.registry.store import Store
 from model_store.scoring.runtime import Device, choose_device
 from service.settings import Settings
@@ -54,6 +55,17 @@ def _completed(settings: Settings, device: Device) -> Settings:
         1 if device == "cuda" else min(cpus, _MAX_DEFAULT_WORKERS)
     )
     settings.threads = settings.threads or max(cpus // settings.workers, 1)
+    if store.is_read_only:
+        if settings.log_impressions:
+            raise UserError(
+                f"--log-impressions needs to write to {store.root}, which is read-only."
+            )
+        _log.info("the store is read-only, so nothing can be retrained or swapped from here")
+        settings.job_worker = False
+        if not os.access(store.paths.admin_token, os.R_OK):
+            return settings
+    if settings.log_impressions and settings.attribution_seconds:
+        set_window(store.paths, settings.attribution_seconds)
     if not settings.admin_token:
         settings.admin_token = store.secret(store.paths.admin_token)
         _log.info("the admin token is in a file", path=str(store.paths.admin_token))
@@ -105,7 +117,7 @@ def serve(settings: Settings, device: Device) -> None:
             port=settings.port,
             workers=settings.workers,
             loop="uvloop",
-            http="httptools",
+            http="service.connections:Connection",
             ws="none",
             lifespan="on",
             log_config=None,

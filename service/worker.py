@@ -5,10 +5,13 @@ import gc
 import secrets
 import sys
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 from model_store.bundle import file_names
+from model_store.common.failures import Failures
 from model_store.registry.heartbeats import Presence, Statistics
 from model_store.registry.store import Store
 from model_store.scoring.runtime import Device
@@ -16,15 +19,20 @@ from model_store.scoring.scorer import Scorer
 from service.scoring.engine import Engine
 from service.scoring.loaded_version import LoadedVersion
 from service.scoring.version_watcher import VersionWatcher
-from service.settings import Settings
+from service.settings import MEGABYTE, Settings
 from service.telemetry.feedback_writer import FeedbackWriter
 from service.telemetry.impression_log import ImpressionLog
 from service.telemetry.replica_tally import SNAPSHOT_SECONDS, ReplicaTally
 from service.telemetry.tally import Tally
+from service.telemetry.vitals import Vitals
 
 _FIRST_LOAD_SECONDS = 20.0
 # How long the loop may wait for the GIL while another thread loads a version or answers an admin.
 _GIL_TURN_SECONDS = 0.0002
+
+
+def _is_running(task: asyncio.Task[None]) -> bool:
+    return not task.done()
 
 
 class Worker:
@@ -33,17 +41,20 @@ class Worker:
         self.settings = settings
         self.device = device
         self.store = Store(settings.store)
-        writer = secrets.token_hex(4)  # Names this worker in request ids and in files
-        self.tally = Tally()
-        self.replica_tally = ReplicaTally(self.tally, snapshots, writer)
+        name = secrets.token_hex(4)
+        self.failures = Failures()
+        self.tally = Tally(self.failures)
+        self.replica_tally = ReplicaTally(self.tally, snapshots, name)
+        paths = self.store.paths
         self.log = self.feedback = None
         if settings.log_impressions:
-            logging = self.store.paths, writer, settings.attribution_seconds, self.tally
-            self.log = ImpressionLog(*logging)
-            self.feedback = FeedbackWriter(*logging)
+            budget = settings.log_max_mb * MEGABYTE
+            self.log = ImpressionLog(paths, budget, self.tally, self.failures)
+            self.feedback = FeedbackWriter(paths, name, self.tally)
+        self.vitals = Vitals(paths, self.failures, self.log)
         presence = Presence(self.store, device, self._statistics)
-        self.watcher = VersionWatcher(self.store, self._load, presence, self.tally)
-        self.engine = Engine(settings, self.watcher, self.tally, self.log, writer)
+        self.watcher = VersionWatcher(self.store, self._load, presence, self.tally, self.failures)
+        self.engine = Engine(settings, self.watcher, self.tally, self.log, self.failures)
         self._cache = None
         if settings.redis_url and device == "cpu":
             from service.scoring.redis_tier import RedisCache
@@ -62,11 +73,17 @@ class Worker:
         return LoadedVersion(scorer, self.tally)
 
     def _statistics(self) -> Statistics:
+        """For each heartbeat, on its thread."""
+        with suppress(OSError):
+            self.vitals.look_at_store()
         served = self.watcher.served
+        drift, squares = served.active.drift.report() if served else (None, [])
         return Statistics(
             traffic=self.tally.traffic(),
             trials=self.engine.trials.totals.report(),
-            drift=served.active.drift.report() if served else None,
+            drift=drift,
+            drift_squares=squares,
+            logged_share=self.log.sampler.share if self.log else None,
             logging_problem=self.log.problem if self.log else None,
         )
 
@@ -74,14 +91,18 @@ class Worker:
         fade = 0.5 ** (2 * SNAPSHOT_SECONDS / self.settings.monitor_seconds)
         while True:
             await asyncio.sleep(SNAPSHOT_SECONDS)
-            if self.watcher.served:
-                self.watcher.served.active.drift.count_waiting(fade)
-            await self.replica_tally.share()
+            with self.failures.caught("keeping statistics"):
+                self.watcher.notice_pause()
+                self.engine.pass_time()
+                if served := self.watcher.served:
+                    served.active.drift.fade(fade)
+                await self.replica_tally.share()
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         threads: list[VersionWatcher | ImpressionLog] = [self.watcher]
         if self.log:
+            import_module("model_store.feedback.requests_log")  # Before any request waits for it
             threads.append(self.log)
         for thread in threads:
             thread.start()
@@ -89,9 +110,11 @@ class Worker:
         sys.setswitchinterval(_GIL_TURN_SECONDS)
         gc.freeze()  # Later collections then skip everything that the imports made.
         tasks = [
-            asyncio.create_task(work)
-            for work in (self.engine.trials.run(), self._keep_statistics())
+            asyncio.create_task(self.engine.trials.run(), name="comparisons"),
+            asyncio.create_task(self._keep_statistics(), name="statistics"),
         ]
+        self.vitals.watched |= {thread.name: thread.is_alive for thread in threads}
+        self.vitals.watched |= {task.get_name(): partial(_is_running, task) for task in tasks}
         try:
             yield
         finally:

@@ -8,6 +8,7 @@ import shutil
 import pytest
 from hypothesis import settings
 
+from harness import traffic
 from harness.server import Server
 from model_store.registry.store import Store
 from tests.helpers import records_of, score, train, write_json_lines
@@ -67,3 +68,18 @@ def seeded():
     import torch
 
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def original_rich_store(tmp_path_factory):
+    """v1 and v2, with a field of every type."""
+    folder = tmp_path_factory.mktemp("rich")
+    log = write_json_lines(folder / "log.jsonl", traffic.labelled_records(4000))
+    for seed in range(2):
+        train(log, folder / "store", **traffic.SETTINGS, seed=seed)
+    return folder / "store"
+
+
+@pytest.fixture
+def rich_store(tmp_path, original_rich_store):
+    return Store(shutil.copytree(original_rich_store, tmp_path / "store"))

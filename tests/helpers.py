@@ -9,7 +9,6 @@ import socket
 from contextlib import ExitStack
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.parquet as pq
 import tomli_w
 from click.testing import CliRunner
@@ -120,21 +119,9 @@ def field_of(name, kind, **how):
     return make_field({"name": name, "type": kind, **how})
 
 
-ARROW = {"Content-Type": "application/vnd.apache.arrow.stream"}
-
-
-def arrow_body(table, compression=None):
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(
-        sink, table.schema, options=pa.ipc.IpcWriteOptions(compression=compression)
-    ) as writer:
-        writer.write(table)
-    return sink.getvalue().to_pybytes()
-
-
-def http_bytes(body, headers):
+def http_bytes(body, headers, path="/predict"):
     headers = {"Host": "test", "Connection": "close", "Content-Length": len(body)} | headers
-    lines = ["POST /predict HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
+    lines = [f"POST {path} HTTP/1.1", *(f"{name}: {value}" for name, value in headers.items())]
     return "\r\n".join([*lines, "", ""]).encode() + body
 
 
@@ -155,3 +142,25 @@ def send_at_once(server, requests):
             connection.sendall(request)
         server.process.send_signal(signal.SIGCONT)
         return [connection.makefile("rb").read() for connection in connections]
+
+
+LOGGING = {"log_impressions": True, "feedback_key": "key"}
+FEEDBACK_KEY = {"Authorization": "Bearer key"}
+
+
+def send_feedback(server, **body):
+    return server.client.post("/feedback", json=body, headers=FEEDBACK_KEY)
+
+
+def feedback(server, **body):
+    return send_feedback(server, **body).raise_for_status().json()
+
+
+def exported(server):
+    return [json.loads(line) for line in server.admin.get("/feedback/export").content.splitlines()]
+
+
+def overwrite(path, content):
+    """Even a bundle's read-only file."""
+    path.chmod(0o644)
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())

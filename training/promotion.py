@@ -79,7 +79,9 @@ class Promoter:
                     "Give another, or --accept if the change is real. Nothing was promoted."
                 )
         columns = bundle.manifest.lineage.hashed_columns
-        hashed = hash_rows(intake.log, columns, intake.outcomes.labels, intake.hashed.times)
+        hashed = hash_rows(
+            intake.log, columns, intake.outcomes.labels, intake.schema.time, intake.hashed.times
+        )
         rows &= ~learned_by(bundle, History.of(self.origin, bundle), hashed)
         return gate.run(candidate, baseline, intake, rows, self.recipe.negative_rate)
 

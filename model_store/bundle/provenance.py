@@ -1,22 +1,26 @@
 """What a version learned from, as lines of text."""
 
+import hashlib
+
 from model_store.bundle.lineage import SourceLog
 from model_store.bundle.reader import Bundle
 from model_store.common.text import format_table, format_time
 
 
 def describe_source(source: SourceLog) -> list[str]:
-    """Its files, rows, clicks, time range and first file's hash, and what a person accepted."""
+    """Its files, rows, clicks, time range and hash, and what a person accepted."""
     more = f" and {source.file_count - 1:,} more" if source.file_count > 1 else ""
     times = [
         format_time(time) for time in (source.first_time, source.last_time) if time is not None
     ]
+    digests = [file.sha256 for file in source.files]
+    digest = hashlib.sha256("".join(digests).encode()).hexdigest() if more else digests[0]
     return [
         source.files[0].name + more,
         f"{source.rows:,}",
         f"{source.clicks:,.0f}",
         " to ".join(times),
-        source.files[0].sha256[:12],
+        digest[:12],
         ", ".join(source.accepted),
     ]
 

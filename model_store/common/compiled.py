@@ -41,7 +41,10 @@ def kernel(function: Function) -> Function:
     """Compile a function that Python calls. It releases the GIL."""
     hints = function.__annotations__
     signature = tuple(hint.__metadata__[0] for name, hint in hints.items() if name != "return")
-    return cast(Function, numba.njit(signature, cache=True, nogil=True)(function))
+    try:
+        return cast(Function, numba.njit(signature, cache=True, nogil=True)(function))
+    except RuntimeError:  # There is nowhere to write the cache, so each start compiles.
+        return cast(Function, numba.njit(signature, nogil=True)(function))
 
 
 def helper(function: Function) -> Function:

@@ -39,7 +39,7 @@ def replacing(path: Path, *, durable: bool = True, mode: int = 0o666) -> Iterato
         aside.unlink(missing_ok=True)
 
 
-def append(path: Path, data: bytes) -> None:
+def append(path: Path, data: bytes | memoryview) -> None:
     """Add all of the data to a file that has one writer, or none of it, and put it on the disk."""
     with path.open("ab", buffering=0) as file:
         size = file.tell()
@@ -84,3 +84,11 @@ def is_locked(path: Path) -> bool:
     except BlockingIOError:
         return True
     return False
+
+
+def size_of(path: Path) -> int:
+    """0 for a file that has just been removed."""
+    try:
+        return path.stat().st_size
+    except FileNotFoundError:
+        return 0

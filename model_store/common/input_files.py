@@ -6,6 +6,9 @@ from pathlib import Path
 
 from model_store.common.errors import UserError, quoted
 
+# Room for the largest record that a request can hold.
+MAX_JSON_LINE_BYTES = 32 << 20
+
 
 def find_files(names: Iterable[str | Path]) -> list[Path]:
     """The files that paths, folders and globs name, each once."""

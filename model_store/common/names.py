@@ -2,8 +2,9 @@
 
 import re
 
-# The label and the time of joined feedback, named to clash with no feature.
-JOINED_LABEL, JOINED_TIME = "_clicked", "_time"
+# The label, time and request of joined feedback, named to clash with no feature.
+JOINED_LABEL, JOINED_TIME, JOINED_REQUEST = "_clicked", "_time", "_request_id"
+JOINED_NAMES = (JOINED_LABEL, JOINED_TIME, JOINED_REQUEST)
 # Plain names of labels. The second kind also name features.
 CLICK_NAMES = {"label", "click", "clicked", "isclick", "isclicked", "clk"}
 PERHAPS_LABELS = {"clicks", "target", "y"}

@@ -30,14 +30,16 @@ def count_buckets(ids: IdMatrix, slots: Ints, buckets: Bytes) -> DoubleMatrix:
     return counts.reshape(len(slots), BUCKETS).astype(np.float64)
 
 
-def stability_index(expected: DoubleMatrix, seen: DoubleMatrix) -> Doubles:
-    """Each field's population stability index, less what samples of these sizes show by chance."""
-    used = (expected + seen > 0).astype(float)
+def stability_index(expected: Doubles, seen: Doubles) -> tuple[float, float]:
+    """A field's population stability index, less what samples of these sizes show by chance.
+
+    Also returns three standard deviations of that chance.
+    """
+    used = expected + seen > 0
     # Half a record is added to each bucket in use, so that no share is zero.
-    expected_total = (expected + used / 2).sum(axis=1)
-    seen_total = (seen + used / 2).sum(axis=1)
-    before = (expected + 0.5) / expected_total[:, None]
-    now = (seen + 0.5) / seen_total[:, None]
-    index = (used * (now - before) * np.log(now / before)).sum(axis=1)
-    chance = (used.sum(axis=1) - 1) * (1 / expected_total + 1 / seen_total)
-    return np.asarray(np.maximum(index - chance, 0))
+    before, now = expected[used] + 0.5, seen[used] + 0.5
+    chance = 1 / before.sum() + 1 / now.sum()
+    before, now = before / before.sum(), now / now.sum()
+    freedom = used.sum() - 1
+    index = (now - before) @ np.log(now / before) - freedom * chance
+    return float(max(index, 0)), float(3 * (2 * freedom) ** 0.5 * chance)

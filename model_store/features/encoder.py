@@ -56,8 +56,8 @@ class Encoder:
         fields, places = schema.fields, schema.places
         self._rules = np.array([field.rule for field in fields], np.uint8)
         self._optional = np.array([field.optional for field in fields], np.uint8)
-        self._first_slots = np.array(schema.first_slots)
-        self._missing_ids = np.repeat(schema.first_rows[:-1], np.diff(self._first_slots))
+        self.first_slots = np.array(schema.first_slots)
+        self._missing_ids = np.repeat(schema.first_rows[:-1], np.diff(self.first_slots))
         self._serving_values = [
             (column, np.frombuffer(field.serving_value.encode(), np.uint8))
             for column, field in enumerate(fields)
@@ -71,13 +71,13 @@ class Encoder:
     def encode(self, cells: Cells) -> Encoded:
         """Encode cells with a column per field. Check `first_problem` before trusting a record."""
         for column, text in self._serving_values:
-            data, starts, ends = cells
+            data, starts, ends = cells.data, cells.starts.copy(), cells.ends.copy()
             left_out = starts[:, column] == -LEFT_OUT
             starts[left_out, column], ends[left_out, column] = len(data), len(data) + len(text)
             cells = Cells(np.concatenate([data, text]), starts, ends)
         keys, numbers, status = read_cells(*cells, self._rules)
         ids, slot_weights = _all_missing(
-            status, self._optional, self._missing_ids, self._first_slots
+            status, self._optional, self._missing_ids, self.first_slots
         )
         batch = Encoding(cells, keys, numbers, status, ids, slot_weights)
         for step in self._steps:

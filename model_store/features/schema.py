@@ -1,6 +1,7 @@
 """The fields that a model reads, and where their rows lie in the embedding table."""
 
 from collections.abc import Mapping
+from functools import cached_property
 from itertools import accumulate
 from typing import Annotated, Any
 
@@ -85,6 +86,11 @@ class Schema(Stored):
         return np.array(
             [first + f.main_slot for f, first in zip(self.fields, self.first_slots, strict=False)]
         )
+
+    @cached_property
+    def training_only_names(self) -> set[str]:
+        """Folded."""
+        return {fold_name(field.name) for field in self.fields if field.serving_value is not None}
 
     def example_request(self) -> dict[str, list[dict[str, Any]]]:
         return {"records": [{field.name: field.example for field in self.request_fields}]}

@@ -1,13 +1,16 @@
 """The joined log: shown records whose attribution window has closed, with their labels."""
 
 from collections.abc import Iterator
-from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
 
 import msgspec
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from model_store.common.names import JOINED_LABEL, JOINED_TIME, fold_name
+from model_store.common.names import JOINED_NAMES, fold_name
+from model_store.registry.damage import move_aside
 from model_store.registry.paths import Span, StorePaths
 
 JOINED = pa.schema(
@@ -15,40 +18,80 @@ JOINED = pa.schema(
         "request_id": pa.string(),
         "position": pa.int32(),
         "time": pa.float64(),
-        "record": pa.string(),  # JSON, with the request's context merged in
         "clicked": pa.bool_(),
+        # JSON objects. In each row group, only a request's first row has its context.
+        "context": pa.string(),
+        "record": pa.string(),
+        "fields": pa.string(),
         "version": pa.string(),
         "role": pa.string(),
         "probability": pa.float64(),
+        # With the real values of training-only fields; None if those were not sent.
+        "probability_as_shown": pa.float64(),
         "compared_version": pa.string(),
         "compared_role": pa.string(),
         "compared_probability": pa.float64(),
+        "compared_probability_as_shown": pa.float64(),
     }
 )
+RECORD_COLUMNS = ["request_id", "context", "record", "fields"]
+
+Record = dict[str, Any]
+_fold = lru_cache(maxsize=4096)(fold_name)
 
 
-def training_lines(
-    paths: StorePaths, since: float = 0, keys: set[str] | None = None
-) -> Iterator[bytes]:
-    """JSON Lines of each record with its label and time, and nothing that the service added."""
-    for table in read_joined(paths, since, ["record", "clicked", "time"]):
-        rows = []
-        for text, clicked, time in zip(*table.to_pydict().values(), strict=True):
-            record = msgspec.json.decode(text)
-            if keys is not None:
-                record = {key: value for key, value in record.items() if fold_name(key) in keys}
-            rows.append(record | {JOINED_LABEL: int(clicked), JOINED_TIME: time})
-        yield msgspec.json.Encoder().encode_lines(rows)
+def _members(text: str | bytes | None) -> dict[str, tuple[str, Any]]:
+    """By their folded names."""
+    members = msgspec.json.decode(text) if text else {}
+    return {_fold(key): (key, value) for key, value in members.items()}
+
+
+def merged_records(table: pa.Table) -> Iterator[dict[str, tuple[str, Any]]]:
+    """Each row's keys and values by folded name: its context's, its own, then its feedback's."""
+    context: dict[str, tuple[str, Any]] = {}
+    previous = None
+    columns = (table[name].to_pylist() for name in RECORD_COLUMNS)
+    for request_id, shared, own, fields in zip(*columns, strict=True):
+        if request_id != previous:
+            context = _members(shared)
+            previous = request_id
+        members = context | _members(own) | _members(fields)
+        for name in JOINED_NAMES:
+            members.pop(name, None)
+        yield members
+
+
+def _with_columns(table: pa.Table, columns: list[str]) -> pa.Table:
+    """Files of format 1 have the context in each record, and no feedback's fields."""
+    for name in columns:
+        if name not in table.column_names:
+            served = name.removesuffix("_as_shown")
+            filler = table[served] if served != name else pa.nulls(len(table), pa.string())
+            table = table.append_column(name, filler)
+    return table.select(columns)
+
+
+def _read_groups(paths: StorePaths, path: Path, columns: list[str]) -> Iterator[pa.Table]:
+    try:
+        with pq.ParquetFile(path, page_checksum_verification=True) as file:
+            wanted = {*columns, *(name.removesuffix("_as_shown") for name in columns)}
+            stored = [name for name in file.schema_arrow.names if name in wanted]
+            for group in range(file.num_row_groups):
+                yield _with_columns(file.read_row_group(group, stored, use_threads=False), columns)
+    except FileNotFoundError:  # Retention has just removed it.
+        return
+    except (pa.ArrowInvalid, OSError) as error:
+        if getattr(error, "errno", None):  # The disk failed, which may pass.
+            raise
+        move_aside(paths, path, "it is not a whole Parquet file")
 
 
 def read_joined(
-    paths: StorePaths, since: float = 0, columns: list[str] | None = None
+    paths: StorePaths, since: float = 0, columns: list[str] = JOINED.names
 ) -> Iterator[pa.Table]:
+    """A row group at a time. `columns` must include the time."""
     for path in paths.joined_files():
-        if Span.of(path).last <= since:
-            continue
-        with suppress(FileNotFoundError):  # Retention has just removed it.
-            table = pq.ParquetFile(path).read(columns, use_threads=False)
-            table = table.filter(table["time"].to_numpy() > since)
-            if table.num_rows:
-                yield table
+        if Span.of(path).last > since:
+            for table in _read_groups(paths, path, columns):
+                if len(recent := table.filter(table["time"].to_numpy() > since)):
+                    yield recent

@@ -1,18 +1,49 @@
-"""The id that ties feedback to its request."""
+"""The id that ties feedback to its request. It says all that any replica needs to know."""
 
 import re
+from typing import NamedTuple
+
+import xxhash
 
 from model_store.common.errors import UserError, quoted
 
-# Milliseconds since 1970, then the worker and a count, in hexadecimal.
-_REQUEST_ID = re.compile(r"([0-9a-f]{11})-[0-9a-f]{8}-[0-9a-f]{1,16}")
+# A tick is a millisecond since 1970 and a count within it. Each request of a writer has its own.
+TICKS_A_SECOND = 1000 << 12
+# In hexadecimal: the millisecond, the writer, the count, the size and a checksum.
+_STEM = "%011x-%s-%03x%05x"
+_REQUEST_ID = re.compile(r"([0-9a-f]{11})-([0-9a-f]{8})-([0-9a-f]{1,20})")
+_SHORTEST_TAIL = 16
+_CHECKSUM = 8
 
 
-def make_request_id(milliseconds: int, writer: str, count: int) -> str:
-    return f"{milliseconds:011x}-{writer}-{count:x}"
+class RequestId(NamedTuple):
+    tick: int
+    writer: str
+    is_logged: bool
+    records: int | None  # Ids in logs of format 1 do not say.
+
+    @property
+    def time(self) -> float:
+        return (self.tick >> 12) / 1000
 
 
-def request_time(request_id: str) -> float:
-    if not (found := _REQUEST_ID.fullmatch(request_id)):
-        raise UserError(f"{quoted(request_id)} is not a request_id that /predict gave.")
-    return int(found[1], 16) / 1000
+def make_request_id(tick: int, writer: str, is_logged: bool, records: int) -> str:
+    stem = _STEM % (tick >> 12, writer, tick & 0xFFF, 2 * records + is_logged)
+    return stem + xxhash.xxh32_hexdigest(stem.encode())
+
+
+def _never_issued(text: str) -> UserError:
+    return UserError(f"{quoted(text)} is not a request_id that /predict gave.")
+
+
+def read_request_id(text: str) -> RequestId:
+    if not (found := _REQUEST_ID.fullmatch(text)):
+        raise _never_issued(text)
+    milliseconds, writer, tail = found.groups()
+    tick = int(milliseconds, 16) << 12
+    if len(tail) < _SHORTEST_TAIL:
+        return RequestId(tick, writer, True, None)
+    if xxhash.xxh32_hexdigest(text[:-_CHECKSUM].encode()) != text[-_CHECKSUM:]:
+        raise _never_issued(text)
+    records, is_logged = divmod(int(tail[3:-_CHECKSUM], 16), 2)
+    return RequestId(tick + int(tail[:3], 16), writer, bool(is_logged), records)

@@ -45,7 +45,10 @@ class Statistics(Stored):
     trials: list[TrialSums] = []
     # The active version's drift counts, as little-endian float32 in hexadecimal
     drift: str | None = None
+    # For each field, the sum of the squared sizes of the groups of records that vary together
+    drift_squares: list[float] = []
     logging_problem: str | None = None
+    logged_share: float | None = None
 
 
 class WorkerState(Stored):
@@ -123,3 +126,9 @@ def live_workers(store: Store) -> list[Heartbeat]:
         if heartbeat and fresh and is_locked(store.paths.worker_lock(name)):
             workers.append(heartbeat)
     return workers
+
+
+def logged_share(workers: list[Heartbeat]) -> float | None:
+    """The least that any logging worker now takes of its requests."""
+    shares = (worker.statistics.logged_share for worker in workers)
+    return min((share for share in shares if share is not None), default=None)

@@ -22,6 +22,7 @@ from model_store.common.errors import (
 )
 from model_store.common.files import is_locked, read_model, write_model
 from model_store.recipe import Recipe
+from model_store.registry.damage import aside_if_damaged
 from model_store.registry.paths import created
 from model_store.registry.schedule import LastSeconds
 from model_store.registry.store import Store
@@ -115,6 +116,8 @@ class Job(Stored):
     activated: bool = False
     check: DataCheck | None = None
     gate: Verdict | None = None
+    # The job whose suspect log this one trains on
+    accepts: str | None = None
     # Why the job failed, or why its version is or is not live.
     reason: str | None = None
 
@@ -137,14 +140,22 @@ class Jobs:
     def has_worker(self) -> bool:
         return is_locked(self._paths.lock(WORKERS_LOCK))
 
-    def submit(self, request: RetrainRequest) -> Job:
+    def submit(self, request: RetrainRequest, accepts: str | None = None) -> Job:
         with self.store.lock("jobs"):
             if request.dataset is not None:
                 dataset_path(self.store, request.dataset)
-            if sum(job.state == "queued" for job in self.read_all()) >= MAX_QUEUED:
+            others = list(self.read_all())
+            for other in others:
+                if accepts and other.accepts == accepts and (other.is_open or other.version):
+                    raise Conflict(f"Job {other.job_id} has accepted that log already.")
+            if accepts and not self._paths.suspect(accepts).exists():
+                raise Conflict(f"Job {accepts} holds no rows now; send the log again.")
+            if sum(job.state == "queued" for job in others) >= MAX_QUEUED:
                 raise Overloaded(f"{MAX_QUEUED} jobs are queued already.")
             settings = request.model_dump(exclude_unset=True)
-            job = Job(job_id=new_name(), request=settings, created=datetime.now(UTC))
+            job = Job(
+                job_id=new_name(), request=settings, created=datetime.now(UTC), accepts=accepts
+            )
             created(self._paths.job(job.job_id))
             write_model(self._paths.job_record(job.job_id), job)
         return job
@@ -156,13 +167,14 @@ class Jobs:
             raise Conflict(
                 f"Job {job_id} did not hold its log as suspect, so there is nothing to accept."
             )
-        return self.submit(RetrainRequest.stored(held.request | {"accept": True}))
+        return self.submit(RetrainRequest.stored(held.request | {"accept": True}), job_id)
 
     def _read(self, job_id: str) -> Job:
-        job = _NAME.fullmatch(job_id) and read_model(self._paths.job_record(job_id), Job)
-        if not job:
-            raise NotFound(f"There is no job {quoted(job_id)}.")
-        return job
+        path = self._paths.job_record(job_id)
+        with aside_if_damaged(self._paths, path):
+            if _NAME.fullmatch(job_id) and (job := read_model(path, Job)):
+                return job
+        raise NotFound(f"There is no job {quoted(job_id)}.")
 
     def read_all(self) -> Iterator[Job]:
         for path in sorted(self._paths.jobs.glob("*")):

@@ -34,6 +34,7 @@ class StorePaths:
     def __init__(self, root: Path) -> None:
         self.root = root = root.absolute()
         self.state = root / "state.json"
+        self.state_copy = root / "state-copy.json"
         self.schedule = root / "schedule.json"
         self.live_accuracy = root / "live-accuracy.json"
         self.audit = root / "audit.jsonl"
@@ -48,8 +49,12 @@ class StorePaths:
         self.workers = root / "workers"
         self.locks = root / "locks"
         self.work = root / "work"
+        self.damaged = root / "damaged"
         self.log = root / "log"
+        self.window = self.log / "window.json"
+        self.writers = self.log / "writers"
         self.requests = self.log / "requests"
+        self.closed = self.log / "closed"
         self.feedback = self.log / "feedback"
         self.joined = self.log / "joined"
 
@@ -72,9 +77,14 @@ class StorePaths:
     def lock(self, name: str) -> Path:
         return self.locks / name
 
+    def damaged_files(self) -> list[Path]:
+        """Oldest first."""
+        return sorted(self.damaged.glob("*"))
+
     def partial_files(self) -> list[Path]:
         """Files that `replacing` is writing, or that it left when its process was killed."""
-        return [*self.root.glob(".*.partial"), *self.root.glob("*/.*.partial")]
+        folders = ("", "*/", f"{self.joined.relative_to(self.root)}/")
+        return [path for folder in folders for path in self.root.glob(f"{folder}.*.partial")]
 
     # Jobs
 
@@ -116,15 +126,29 @@ class StorePaths:
     def create_log(self) -> None:
         """Only the owner may read it, since it holds users' features."""
         self.log.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for folder in (self.requests, self.feedback, self.joined):
+        for folder in (self.writers, self.requests, self.closed, self.feedback, self.joined):
             folder.mkdir(exist_ok=True)
 
     def requests_file(self, span: Span) -> Path:
         return self.requests / f"{span.name}.arrows"
 
     def requests_files(self) -> list[Path]:
-        """Oldest first."""
+        """Those that still take feedback, oldest first."""
         return sorted(self.requests.glob("*.arrows"))
+
+    def closed_file(self, span: Span) -> Path:
+        return self.closed / f"{span.name}.arrows"
+
+    def closed_files(self) -> list[Path]:
+        """Oldest first."""
+        return sorted(self.closed.glob("*.arrows"))
+
+    def open_files(self) -> list[Path]:
+        """The requests and the feedback that wait to be joined."""
+        return [*self.requests_files(), *self.feedback.glob("*/*")]
+
+    def ledger(self, writer: str) -> Path:
+        return self.writers / writer
 
     def joined_file(self, span: Span) -> Path:
         return self.joined / f"{span.name}.parquet"

@@ -1,10 +1,12 @@
 """Retraining on joined feedback at intervals."""
 
+from contextlib import suppress
 from typing import Annotated, Any
 
 from pydantic import Field
 
 from model_store.common.data_models import Strict
+from model_store.registry.damage import aside_if_damaged
 from model_store.registry.paths import StorePaths
 
 LastSeconds = Annotated[
@@ -26,7 +28,6 @@ class Schedule(Strict):
 
 
 def read_schedule(paths: StorePaths) -> Schedule | None:
-    try:
+    with aside_if_damaged(paths, paths.schedule), suppress(FileNotFoundError):
         return Schedule.model_validate_json(paths.schedule.read_bytes(), extra="ignore")
-    except FileNotFoundError:
-        return None
+    return None

@@ -1,6 +1,7 @@
 """The store: a folder of versions, and the one file that says which of them serve."""
 
 import json
+import os
 import re
 import secrets
 import shutil
@@ -32,6 +33,10 @@ class Store:
         created(self.paths.locks)
         return locked(self.paths.lock(name), shared=shared)
 
+    @property
+    def is_read_only(self) -> bool:
+        return self.root.exists() and not os.access(self.root, os.W_OK)
+
     def versions(self) -> list[str]:
         """Oldest first."""
         names = (path.name for path in self.paths.versions.glob("v*"))
@@ -56,14 +61,21 @@ class Store:
                 yield self.bundle(version)
 
     def state(self) -> State:
-        try:
-            state = read_model(self.paths.state, State)
-        except ValidationError:
+        """From its copy, if the file has been damaged or deleted."""
+        damaged = []
+        for path in (self.paths.state, self.paths.state_copy):
+            try:
+                if state := read_model(path, State):
+                    return state
+            except ValidationError:
+                damaged.append(str(path))
+        if damaged:
             raise Conflict(
-                f"{self.paths.state} is damaged. Delete it, then activate a version."
-            ) from None
+                f"The store's state is damaged. Stop the service, delete {' and '.join(damaged)}, "
+                "and activate a version."
+            )
         # The first version is active from the moment of its rename, so no crash comes between.
-        return state or State(serving=Serving(active=next(iter(self.versions()), None)))
+        return State(serving=Serving(active=next(iter(self.versions()), None)))
 
     def rollback_target(self, state: State) -> str | None:
         others = set(self.versions()) - {state.serving.active}
@@ -72,6 +84,8 @@ class Store:
     def write_state(self, state: State) -> None:
         """The caller holds the `rollout` lock."""
         write_model(self.paths.state, state)
+        with suppress(OSError):  # The change has happened.
+            write_model(self.paths.state_copy, state)
 
     @contextmanager
     def workspace(self, name: str | None = None) -> Iterator[Path]:
@@ -98,6 +112,8 @@ class Store:
 
         A store's first version is active at once, unless it is `held`.
         """
+        for path in staged.iterdir():  # Workers map these files, so a write would change scores.
+            path.chmod(path.stat().st_mode & 0o444)
         for folder in filter(None, (staged, history)):
             for path in [*folder.iterdir(), folder]:
                 sync(path)
@@ -136,8 +152,9 @@ class Store:
 
     def secret(self, path: Path) -> str:
         """A generated secret, kept in a file that only its owner can read."""
-        with self.lock("secrets"):
-            if not path.exists():
-                with replacing(path, mode=0o600) as file:
-                    file.write(secrets.token_urlsafe(32).encode())
+        if not path.exists():
+            with self.lock("secrets"):
+                if not path.exists():
+                    with replacing(path, mode=0o600) as file:
+                        file.write(secrets.token_urlsafe(32).encode())
         return path.read_text().strip()

@@ -1,6 +1,7 @@
 """A loaded and verified bundle that turns encoded records into probabilities."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,8 +13,8 @@ from model_store.bundle.reader import Bundle
 from model_store.common.compiled import Doubles, Float, kernel
 from model_store.common.errors import UserError
 from model_store.features.encoder import Encoded, Encoder
-from model_store.features.parts import BATCH_RECORDS
-from model_store.features.requests import encode_records
+from model_store.features.requests.json import encode_records
+from model_store.features.requests.limits import BATCH_RECORDS
 from model_store.scoring.bound_graph import BATCH_SIZES, BoundGraph
 from model_store.scoring.embeddings import RowFetcher, gather
 from model_store.scoring.runtime import Device, load_graph
@@ -21,6 +22,7 @@ from model_store.scoring.runtime import Device, load_graph
 # Keeps every probability strictly between 0 and 1, even for a client that reads float32.
 MAX_LOGIT = 16.0
 _PROBE_TOLERANCE = 1e-3  # In logits, so that it means the same at any click rate.
+_MAPPED = (file_names.EMBEDDINGS, file_names.INDEX, file_names.DRIFT_BUCKETS)
 
 Embedded = tuple[NDArray[Any], ...]
 
@@ -45,9 +47,19 @@ def to_logits(probabilities: Doubles) -> Doubles:
     return np.log(probabilities) - np.log1p(-probabilities)
 
 
+def _stamp(path: Path) -> tuple[int, ...]:
+    """Its inode, then what a write changes."""
+    try:
+        status = path.stat()
+    except OSError:
+        return ()
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 class Scorer:
     def __init__(self, bundle: Bundle, device: Device = "cpu", threads: int = 1) -> None:
         """Check the bundle's files, load it and replay its probes, which also warms it."""
+        self._stamps = {name: _stamp(bundle.path / name) for name in _MAPPED}
         bundle.verify()
         self.bundle = bundle
         self.version = bundle.version
@@ -63,6 +75,13 @@ class Scorer:
             self._load_graph(device, threads)
         except Exception as error:  # ONNX Runtime's errors share no narrower base.
             raise bundle.refusal(str(error).rstrip(".")) from None
+
+    def changed_file(self) -> str | None:
+        """A file that has been written to since it was mapped. One that was replaced is no harm."""
+        for name, before in self._stamps.items():
+            if (now := _stamp(self.bundle.path / name)) != before and now[:1] == before[:1]:
+                return name
+        return None
 
     def mapped(self, name: str) -> NDArray[Any]:
         """An array of the bundle, in memory that every process shares."""

@@ -1,20 +1,26 @@
 """GET /schema and POST /explain: what a version reads, and what it makes of each value."""
 
-import asyncio
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
+import msgspec
 import numpy as np
-from fastapi import APIRouter, Request
+from fastapi import APIRouter, Request, Response
 
 from model_store.common.compiled import Doubles
-from model_store.features.cells.values import KNOWN, MISSING, UNSEEN
+from model_store.common.names import fold_name
+from model_store.features.cells.values import KNOWN, MAX_VALUE_BYTES, MISSING, UNSEEN, Cells
 from model_store.features.encoder import Encoded
-from model_store.features.parts import Part, encode_or_raise
+from model_store.features.requests.encoding import encode_or_raise
+from model_store.features.requests.json import JsonPayload
+from model_store.features.requests.parts import Part
+from model_store.features.schema import Schema
 from model_store.scoring.scorer import Scorer, to_logits
 from service.api.predict import OPENAPI_BODY
 from service.scoring.engine import Engine
+from service.scoring.slices import decode
 from service.scoring.version_watcher import VersionWatcher
+from service.side_threads import aside
 
 MAX_RECORDS = 100
 _STATES = {KNOWN: "known", MISSING: "missing", UNSEEN: "unseen"}
@@ -36,49 +42,64 @@ def _without_each_field(scorer: Scorer, encoded: Encoded, record: int) -> Double
     return scorer.score(copies)
 
 
-async def _explain_part(scorer: Scorer, part: Part) -> AsyncIterator[dict[str, Any]]:
-    schema = scorer.bundle.schema
-    encoded = encode_or_raise([part]).encoded
-    cells = part.cut([part]).cells
+class _Read(NamedTuple):
+    part: Part
+    encoded: Encoded
+    cells: Cells
+
+
+def _read(parts: Iterator[Part]) -> _Read | None:
+    if not (part := next(parts, None)):
+        return None
+    return _Read(part, encode_or_raise(part).encoded, part.cut([part]).record_cells)
+
+
+def _describe(schema: Schema, read: _Read, record: int, scores: Doubles) -> bytes:
+    part, encoded, cells = read
+    own = Cells(cells.data, cells.starts[record : record + 1], cells.ends[record : record + 1])
     places = dict(zip((field.name for field in schema.fields), schema.places, strict=True))
-    numbers = [field.read(cells.column(at)).numbers[:, 0] for at, field in enumerate(schema.fields)]
-    for record in range(part.size):
-        scores = _without_each_field(scorer, encoded, record)
-        effects = to_logits(scores[:1]) - to_logits(scores[1:])
-        fields = []
-        for field in schema.request_fields:
-            column, first_slot, missing_row, _ = places[field.name]
-            status = encoded.status[record, column]
-            entry = {
-                "name": field.name,
-                "type": field.type,
-                "value": cells.text(record, column) or None,
-                "read_as": _STATES[status],
-                "logit_effect": float(effects[column]),
-                "probability_if_unknown": float(scores[column + 1]),
-            }
-            if status != MISSING:
-                slots = slice(first_slot, first_slot + field.slots)
-                rows = encoded.ids[record, slots] - missing_row
-                entry |= field.explain(
-                    numbers[column][record], rows, encoded.slot_weights[record, slots]
-                )
-            fields.append(entry)
-        unused = [key for key in dict.fromkeys(part.keys_sent(record)) if key in part.layout.unused]
-        yield {"probability": float(scores[0]), "fields": fields, "unused_keys": unused}
-        await asyncio.sleep(0)
+    effects = to_logits(scores[:1]) - to_logits(scores[1:])
+    fields = []
+    for field in schema.request_fields:
+        column, first_slot, missing_row, _ = places[field.name]
+        status = encoded.status[record, column]
+        entry = {
+            "name": field.name,
+            "type": field.type,
+            "value": own.text(0, column, MAX_VALUE_BYTES) or None,
+            "read_as": _STATES[status],
+            "logit_effect": float(effects[column]),
+            "probability_if_unknown": float(scores[column + 1]),
+        }
+        if status != MISSING:
+            slots = slice(first_slot, first_slot + field.slots)
+            rows = encoded.ids[record, slots] - missing_row
+            number = field.read(own.column(column)).numbers[0, 0]
+            entry |= field.explain(number, rows, encoded.slot_weights[record, slots])
+        fields.append(entry)
+    used = {fold_name(field.name) for field in schema.request_fields}
+    unused = [key for key in dict.fromkeys(part.keys_sent(record)) if fold_name(key) not in used]
+    explained = {"probability": float(scores[0]), "fields": fields, "unused_keys": unused}
+    return msgspec.json.encode(explained, enc_hook=lambda number: number.item())
 
 
 def routes(engine: Engine, watcher: VersionWatcher) -> APIRouter:
     router = APIRouter()
 
     @router.post("/explain", openapi_extra=OPENAPI_BODY)
-    async def explain_route(request: Request) -> dict[str, Any]:
+    async def explain_route(request: Request) -> Response:
         """How each value was read, and how far it moves the score against leaving it unknown."""
         active = engine.admit().active
-        parts = active.decoder.decode(await request.body(), MAX_RECORDS).parts
-        records = [record for part in parts async for record in _explain_part(active.scorer, part)]
-        return {"version": active.name, "records": records}
+        payload = JsonPayload(await request.body())
+        parts = iter((await decode(payload, active.layouts, MAX_RECORDS)).parts)
+        records = []
+        while read := await aside(_read, parts):
+            for record in range(read.part.size):
+                scores = _without_each_field(active.scorer, read.encoded, record)
+                described = await aside(_describe, active.schema, read, record, scores)
+                records.append(msgspec.Raw(described))
+        reply = msgspec.json.encode({"version": active.name, "records": records})
+        return Response(reply, media_type="application/json")
 
     @router.get("/schema")
     async def schema() -> dict[str, Any]:

@@ -2,20 +2,22 @@
 
 import asyncio
 import hmac
-import traceback
 from collections.abc import Awaitable, Callable
 from time import perf_counter
 
-import structlog
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from model_store.common.errors import Malformed, Overloaded, TooLarge, Unauthorized, UserError
+from model_store.common.failures import log_failure
+from service.api.packing import unpack
 from service.api.replies import Headers, Reply, error_reply, send_reply
 from service.settings import MEGABYTE, Settings
+from service.side_threads import aside
 from service.telemetry.tally import Tally
 
 UPLOAD_PATH = "/admin/datasets"
-_SMALL_BODY_BYTES = MEGABYTE
+# Pydantic reads these in one step, and finds a fault in every few bytes of the worst.
+_ADMIN_BODY_BYTES = 128 << 10
 _BODY_SECONDS = 30
 # Large bodies in hand may add up to this many times the largest one allowed.
 _LARGE_BODIES = 4
@@ -29,13 +31,16 @@ _OPEN_PATHS = {
     "/v2/health/live",
     "/v2/health/ready",
 }
-_log = structlog.get_logger()
+
+
+def has_key(headers: Headers, *keys: str | None) -> bool:
+    scheme, _, sent = headers.get(b"authorization", b"").partition(b" ")
+    sent = sent.strip() if scheme.lower() == b"bearer" else b""
+    return any(key and hmac.compare_digest(sent, key.encode()) for key in keys)
 
 
 def _check_key(headers: Headers, name: str, *keys: str | None) -> None:
-    scheme, _, sent = headers.get(b"authorization", b"").partition(b" ")
-    sent = sent.strip() if scheme.lower() == b"bearer" else b""
-    if not any(key and hmac.compare_digest(sent, key.encode()) for key in keys):
+    if not has_key(headers, *keys):
         raise Unauthorized(f"Send the {name} as `Authorization: Bearer ...`.")
 
 
@@ -71,20 +76,28 @@ class Gateway:
         elif settings.api_key and path not in _OPEN_PATHS and not path.startswith("/console"):
             _check_key(headers, "API key", settings.api_key, settings.admin_token)
 
+    def _body_limit(self, path: str) -> int:
+        if path.startswith("/v2"):
+            return self._max_body
+        return _ADMIN_BODY_BYTES if path.startswith("/admin") else MEGABYTE
+
+    def _hold(self, held: _Held, size: int, limit: int) -> None:
+        held.size += size
+        self._bytes_in_hand += size
+        most_in_hand = _LARGE_BODIES * max(self._max_body, limit)
+        if held.size > _LARGE_BODY_BYTES and self._bytes_in_hand > most_in_hand:
+            raise Overloaded("Too many large requests are in hand; try again shortly.")
+
     async def _read_rest(
         self, message: Message, receive: Receive, limit: int, held: _Held
     ) -> bytes:
-        most_in_hand = _LARGE_BODIES * max(self._max_body, limit)
         chunks = []
         try:
             async with asyncio.timeout(_BODY_SECONDS):
                 while True:
                     chunks.append(chunk := message.get("body", b""))
-                    held.size += len(chunk)
-                    self._bytes_in_hand += len(chunk)
-                    _check_size(held.size, limit)
-                    if held.size > _LARGE_BODY_BYTES and self._bytes_in_hand > most_in_hand:
-                        raise Overloaded("Too many large requests are in hand; try again shortly.")
+                    _check_size(held.size + len(chunk), limit)
+                    self._hold(held, len(chunk), limit)
                     if not message.get("more_body"):
                         return b"".join(chunks)
                     message = await receive()
@@ -105,12 +118,15 @@ class Gateway:
                 self._authorise(path, headers)
             body = None
             if scoring or path != UPLOAD_PATH:
-                limit = self._max_body if scoring or path.startswith("/v2") else _SMALL_BODY_BYTES
+                limit = self._max_body if scoring else self._body_limit(path)
                 _check_size(int(headers.get(b"content-length", 0)), limit)
                 message = await receive()
                 body = message.get("body", b"")
                 if message.get("more_body") or len(body) > limit:
                     body = await self._read_rest(message, receive, limit, held)
+                if packing := headers.get(b"content-encoding"):
+                    body = await aside(unpack, body, packing, limit)
+                    self._hold(held, len(body), limit)
             if scoring:
                 reply = await self._predict(scope, headers, body or b"")
             else:
@@ -118,8 +134,7 @@ class Gateway:
         except UserError as error:
             status, reply = error_reply(error.status, error.code, str(error))
         except Exception as error:
-            # Only the type and the place: an error's text may quote a feature value.
-            _log.error("request failed", cause=type(error).__name__, trace=_places(error))
+            log_failure("request failed", error)
             status, reply = error_reply(
                 500, "internal", "An internal error; the log has its trace."
             )
@@ -153,9 +168,3 @@ class Gateway:
 def _check_size(size: int, limit: int) -> None:
     if size > limit:
         raise TooLarge(f"The body is larger than the limit of {limit} bytes.")
-
-
-def _places(error: Exception) -> list[str]:
-    return [
-        f"{frame.filename}:{frame.lineno}" for frame in traceback.extract_tb(error.__traceback__)
-    ]

@@ -1,35 +1,26 @@
 """The Open Inference Protocol (KServe v2) over HTTP, with a tensor for each raw field."""
 
-import zlib
 from importlib.metadata import version as installed_version
 from typing import Any
 
 import msgspec
 from fastapi import APIRouter, Request, Response
 
-from model_store.common.errors import Malformed, NotFound, TooLarge, UserError, quoted
-from service.payloads.json import JsonPayload
-from service.payloads.tensors import Inference, to_json_request
+from model_store.common.errors import Malformed, NotFound, quoted
+from model_store.features.requests.tensors import OUTPUT, TensorPayload
 from service.scoring.engine import Engine
 from service.scoring.loaded_version import LoadedVersion
 from service.scoring.version_watcher import VersionWatcher
-from service.settings import MEGABYTE, Settings
+from service.settings import Settings
 
 _HEADER_LENGTH = "Inference-Header-Content-Length"
-_OUTPUT = "probability"
 
 
-async def _read(request: Request, limit: int) -> tuple[Inference, memoryview]:
-    body = await request.body()
-    try:
-        if request.headers.get("content-encoding") in ("gzip", "deflate"):
-            body = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(body, limit + 1)
-            if len(body) > limit:
-                raise TooLarge(f"Unpacked, the body is larger than the limit of {limit} bytes.")
-        length = int(request.headers.get(_HEADER_LENGTH, len(body)))
-        return msgspec.json.decode(body[:length], type=Inference), memoryview(body)[length:]
-    except (ValueError, RecursionError, zlib.error) as error:
-        raise Malformed(f"Not an inference request: {str(error)[:200]}.") from None
+def _header_length(request: Request, body: bytes) -> int:
+    text = request.headers.get(_HEADER_LENGTH, str(len(body)))
+    if not (text.isascii() and text.isdigit() and len(text) <= 12):
+        raise Malformed(f"{_HEADER_LENGTH} is not a number of bytes.")
+    return int(text)
 
 
 def routes(engine: Engine, watcher: VersionWatcher, settings: Settings) -> APIRouter:
@@ -79,7 +70,7 @@ def routes(engine: Engine, watcher: VersionWatcher, settings: Settings) -> APIRo
             }
             for field in model.schema.request_fields
         ]
-        outputs = [{"name": _OUTPUT, "datatype": "FP64", "shape": [-1]}]
+        outputs = [{"name": OUTPUT, "datatype": "FP64", "shape": [-1]}]
         return {
             "name": name,
             "versions": [model.name],
@@ -91,21 +82,14 @@ def routes(engine: Engine, watcher: VersionWatcher, settings: Settings) -> APIRo
     @router.post("/models/{name}/infer")
     @router.post("/models/{name}/versions/{version}/infer", include_in_schema=False)
     async def infer(name: str, request: Request) -> Response:
-        engine.admit()
-        inference, binary = await _read(request, int(settings.max_body_mb * MEGABYTE))
-        as_binary = bool(inference.parameters and inference.parameters.binary_data_output)
-        for wanted in inference.outputs or ():
-            if wanted.name != _OUTPUT:
-                raise UserError(f"There is no output {quoted(wanted.name)}; ask for {_OUTPUT!r}.")
-            if wanted.parameters and wanted.parameters.binary_data is not None:
-                as_binary = wanted.parameters.binary_data
-        body = to_json_request(inference, binary, active(request).schema, settings.max_records)
-        scored, _ = await engine.score(
-            JsonPayload(body), allow_canary="version" not in request.path_params
-        )
+        active(request)
+        body = await request.body()
+        payload = TensorPayload.of(body, _header_length(request, body))
+        scored, _ = await engine.score(payload, allow_canary="version" not in request.path_params)
+        as_binary = payload.inference.wants_binary
         raw = scored.probabilities.astype("<f8").tobytes() if as_binary else b""
         output: dict[str, Any] = {
-            "name": _OUTPUT,
+            "name": OUTPUT,
             "datatype": "FP64",
             "shape": [len(scored.probabilities)],
         }
@@ -118,7 +102,7 @@ def routes(engine: Engine, watcher: VersionWatcher, settings: Settings) -> APIRo
             {
                 "model_name": name,
                 "model_version": scored.version,
-                "id": inference.id or scored.request_id,
+                "id": payload.inference.id or scored.request_id,
                 "parameters": {"request_id": scored.request_id},
                 "outputs": [output],
             }

@@ -1,5 +1,6 @@
 """POST /predict: a JSON or Arrow body in, and the same out."""
 
+from importlib import import_module
 from typing import Any
 from urllib.parse import parse_qs
 
@@ -10,14 +11,16 @@ from starlette.types import Scope
 
 from model_store.common.data_models import Strict
 from model_store.common.errors import UserError
-from model_store.features.requests import TopK
+from model_store.features.requests.json import JsonPayload
+from model_store.features.requests.layouts import TopK
+from model_store.features.requests.payload import Payload
 from service.api.replies import JSON, Headers, Reply
-from service.payloads.base import Payload
-from service.payloads.json import JsonPayload
 from service.scoring.engine import Engine
+from service.side_threads import aside
 
 ARROW = b"application/vnd.apache.arrow"
 _encode = msgspec.json.Encoder().encode
+_imported: dict[str, Any] = {}
 
 
 class PredictRequest(Strict):
@@ -44,7 +47,7 @@ OPENAPI_BODY = {
 
 
 def _top_k(scope: Scope) -> int | None:
-    text = parse_qs(scope["query_string"].decode("latin-1")).get("top_k", [""])[0]
+    text = parse_qs(scope["query_string"][:1024].decode("latin-1")).get("top_k", [""])[0]
     try:
         top_k: int | None = msgspec.convert(text or None, TopK, strict=False)
     except msgspec.ValidationError:
@@ -52,12 +55,20 @@ def _top_k(scope: Scope) -> int | None:
     return top_k
 
 
+async def _arrow_module() -> Any:
+    """Only a service that gets Arrow pays for the import, which takes long enough to go aside."""
+    name = "model_store.features.requests.arrow"
+    if name not in _imported:
+        _imported[name] = await aside(import_module, name)
+    return _imported[name]
+
+
 async def predict(engine: Engine, scope: Scope, headers: Headers, body: bytes) -> Reply:
     arrow_in = headers.get(b"content-type", b"").startswith(ARROW)
     accepted = headers.get(b"accept", b"")
     arrow_out = ARROW in accepted or (arrow_in and JSON not in accepted)
     if arrow_in or arrow_out:
-        from service.payloads import arrow  # Only a service that gets Arrow pays for the import.
+        arrow = await _arrow_module()
 
     payload: Payload = arrow.ArrowPayload(body) if arrow_in else JsonPayload(body)
     scored, positions = await engine.score(

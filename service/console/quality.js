@@ -4,9 +4,9 @@ import { badge, bar, byId, element, empty, fixed, show, table } from "./ui.js";
 
 const TONES = ["accent", "warn", "good", "other"];
 const withInterval = (estimate) =>
-  estimate ? [fixed(estimate.value), element("span", { className: "hint" }, ` ${fixed(estimate.low, 3)} to ${fixed(estimate.high, 3)}`)] : "–";
+  estimate ? [fixed(estimate.value), element("span", { className: "hint" }, ` ${fixed(estimate.low, 3)} to ${fixed(estimate.high, 3)}`)] : "Too few to tell";
 
-function showAccuracy({ versions, logging, logging_problem: problem }) {
+function showAccuracy({ versions, logging, logging_problem: problem, logged_share: share, lacking_fields: lacking }) {
   const lines = versions.slice(-TONES.length).map((each, place) => ({ name: `${each.version} ${each.role}`, tone: TONES[place], points: each.reliability }));
   const ticks = ticksTo(Math.max(0, ...lines.flatMap(({ points }) => points.flat())));
   const ideal = { name: "ideal", tone: "dashed", points: [[0, 0], [ticks.at(-1), ticks.at(-1)]] };
@@ -14,6 +14,8 @@ function showAccuracy({ versions, logging, logging_problem: problem }) {
   show(
     "calibration",
     problem && element("p", { className: "error" }, `Logging has stopped: ${problem}`),
+    share !== null && share < 1 && element("p", { className: "hint" }, `Traffic outruns the log, so ${fixed(100 * share, 1)}% of requests are sampled.`),
+    lacking > 0 && element("p", { className: "hint" }, `${lacking.toLocaleString()} impressions are left out: their feedback lacks a training-only field.`),
     lines.length ? lineChart("Observed against predicted click rate", [...lines, ideal], ticks, String, 230) : empty(waiting),
     lines.length > 0 && element("p", { className: "hint" }, "Observed click rate (up) against predicted (across)."),
   );
@@ -26,9 +28,10 @@ function showAccuracy({ versions, logging, logging_problem: problem }) {
 function showDrift(drift) {
   const fields = drift?.fields.toSorted((a, b) => b.psi - a.psi) ?? [];
   const scale = Math.max(0.3, fields[0]?.psi ?? 0);
-  const rows = fields.map(({ name, psi }) => {
-    const [word, tone] = psi < 0.1 ? ["stable", "good"] : psi < 0.25 ? ["moving", "warn"] : ["drifted", "bad"];
-    return [name, bar(psi / scale, tone), fixed(psi, 3), badge(word, tone)];
+  const rows = fields.map(({ name, psi, state, reason }) => {
+    if (state === "too_few") return [name, element("span", { className: "hint" }, "Too few to tell"), "", ""];
+    const tone = { stable: "good", moving: "warn", drifted: "bad" }[state];
+    return [[name, reason && element("div", { className: "hint" }, reason)], bar(psi / scale, tone), fixed(psi, 3), badge(state, tone)];
   });
   show("drift", rows.length ? table(["Field", "Population stability index", "", ""], rows) : empty("Too little traffic to tell yet."));
 }

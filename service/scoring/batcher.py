@@ -2,16 +2,18 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
 from functools import cached_property
 from time import perf_counter
 
 from model_store.common.compiled import Doubles
 from model_store.common.errors import UserError
-from model_store.features.parts import BATCH_RECORDS, Part
+from model_store.features.requests.limits import BATCH_BYTES, BATCH_RECORDS
+from model_store.features.requests.parts import Part
 from model_store.feedback.roles import ScoreRole
 from service.scoring.batches import Work, score_batch, take_batch
 from service.scoring.loaded_version import LoadedVersion
+from service.scoring.slices import Slice
+from service.side_threads import LONGEST_WAIT_SECONDS, expired
 
 
 class Batcher:
@@ -29,7 +31,7 @@ class Batcher:
         self.waiting_records = 0
         self.last_finished = 0.0
 
-    async def score(self, version: LoadedVersion, role: ScoreRole, part: Part) -> Doubles:
+    async def score(self, version: LoadedVersion, role: ScoreRole, part: Part | Slice) -> Doubles:
         if not self._turn_is_scheduled:
             self._schedule_turn()
             if self._come_singly:
@@ -38,7 +40,7 @@ class Batcher:
                     raise result
                 return result
         scores: asyncio.Future[Doubles] = self._loop.create_future()
-        self._queue.append(Work(version, role, part, scores))
+        self._queue.append(Work(version, role, part, scores, perf_counter()))
         self.waiting_records += part.size
         return await scores
 
@@ -55,25 +57,23 @@ class Batcher:
         arrivals = scored_at_once + len(self._queue)
         # The loop reads its sockets between turns, so a turn scores only about one full batch.
         # That may take several small ones, since a canary's requests lie between the others'.
-        scored = 0
-        while self._queue and scored < BATCH_RECORDS:
-            scored += self._score_next_batch()
+        records = size = 0
+        while self._queue and records < BATCH_RECORDS and size < BATCH_BYTES:
+            batch = take_batch(self._queue)
+            records += sum([work.part.size for work in batch])
+            size += sum([work.part.bytes for work in batch])
+            self._answer(batch)
+        self.waiting_records -= records
         self.last_finished = perf_counter()
         self._come_singly = arrivals <= 1
         self._turn_is_scheduled = False
         if self._queue:
             self._schedule_turn()
 
-    def _score_next_batch(self) -> int:
-        """Returns how many records it had."""
-        batch = take_batch(self._queue)
-        records = sum([work.part.size for work in batch])
-        self.waiting_records -= records
-        results: Sequence[Doubles | Exception]
-        try:
-            results = score_batch(batch)
-        except Exception as error:  # Each waiting request reports it.
-            results = [error] * len(batch)
+    @staticmethod
+    def _answer(batch: list[Work[asyncio.Future[Doubles]]]) -> None:
+        is_stale = perf_counter() - batch[-1].queued > LONGEST_WAIT_SECONDS
+        results = [expired() for _ in batch] if is_stale else score_batch(batch)
         for work, result in zip(batch, results, strict=True):
             if work.receiver.cancelled():
                 continue
@@ -81,4 +81,3 @@ class Batcher:
                 work.receiver.set_exception(result)
             else:
                 work.receiver.set_result(result)
-        return records

@@ -1,13 +1,15 @@
 """Grouping waiting parts into batches, for replies and for second opinions alike."""
 
 from collections import deque
+from collections.abc import Sequence
 from typing import Generic, NamedTuple, TypeVar
 
 from model_store.common.compiled import Doubles
-from model_store.common.errors import UserError
-from model_store.features.parts import BATCH_RECORDS, Part
+from model_store.features.requests.limits import BATCH_BYTES, BATCH_RECORDS
+from model_store.features.requests.parts import Part
 from model_store.feedback.roles import ScoreRole
 from service.scoring.loaded_version import LoadedVersion
+from service.scoring.slices import Slice
 
 Receiver = TypeVar("Receiver")
 
@@ -15,8 +17,9 @@ Receiver = TypeVar("Receiver")
 class Work(NamedTuple, Generic[Receiver]):
     version: LoadedVersion
     role: ScoreRole
-    part: Part
+    part: Part | Slice
     receiver: Receiver  # Where the scores go
+    queued: float = 0.0
 
 
 def take_batch(queue: deque[Work[Receiver]]) -> list[Work[Receiver]]:
@@ -24,16 +27,22 @@ def take_batch(queue: deque[Work[Receiver]]) -> list[Work[Receiver]]:
     first = queue.popleft()
     batch = [first]
     room = BATCH_RECORDS - first.part.size
+    bytes_left = BATCH_BYTES - first.part.bytes
     while queue:
-        _, role, part, _ = queue[0]
+        _, role, part, _, _ = queue[0]
         # A layout belongs to one version.
         alike = part.layout is first.part.layout and type(part) is type(first.part)
-        if not alike or role != first.role or part.size > room:
+        if not alike or role != first.role or part.size > room or part.bytes > bytes_left:
             break
         room -= part.size
+        bytes_left -= part.bytes
         batch.append(queue.popleft())
     return batch
 
 
-def score_batch(batch: list[Work[Receiver]]) -> list[Doubles | UserError]:
-    return batch[0].version.score([work.part for work in batch], batch[0].role)
+def score_batch(batch: list[Work[Receiver]]) -> Sequence[Doubles | Exception]:
+    """A failure of any kind goes only to the work that caused it."""
+    try:
+        return batch[0].version.score([work.part for work in batch], batch[0].role)
+    except Exception as error:
+        return [error] if len(batch) == 1 else [score_batch([work])[0] for work in batch]

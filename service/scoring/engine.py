@@ -1,23 +1,29 @@
 """The path that every scoring request takes."""
 
 import time
-from itertools import count
 
 import numpy as np
 
-from model_store.common.compiled import Ints
+from model_store.common.compiled import Doubles, Ints
 from model_store.common.errors import Overloaded
+from model_store.common.failures import Failures
+from model_store.features.requests.payload import Decoded, Payload
 from model_store.feedback.request_ids import make_request_id
 from model_store.feedback.roles import ScoreRole
-from service.payloads.base import Payload
 from service.scoring.batcher import Batcher
 from service.scoring.loaded_version import LoadedVersion
 from service.scoring.served_versions import ServedVersions
+from service.scoring.slices import decode, slices_of
 from service.scoring.trials import Trials
 from service.scoring.version_watcher import VersionWatcher
 from service.settings import Settings
+from service.side_threads import aside
 from service.telemetry.impression_log import ImpressionLog, Scored
 from service.telemetry.tally import Tally
+from service.telemetry.ticks import Ticks
+
+_HEAVY_QUEUES = 32
+_TOO_MANY = "Too many records are waiting; try again shortly."
 
 
 class Engine:
@@ -27,50 +33,80 @@ class Engine:
         watcher: VersionWatcher,
         tally: Tally,
         log: ImpressionLog | None,
-        writer: str,
+        failures: Failures,
     ) -> None:
-        """`writer` names this worker in its request ids."""
         self._batcher = Batcher()
-        self.trials = Trials(self._batcher, tally, log, settings.max_records)
+        self.trials = Trials(self._batcher, tally, log, settings.max_records, failures)
         self._settings = settings
         self._watcher = watcher
         self._tally = tally
         self._log = log
-        self._writer = writer
-        self._requests = count()
+        self._ticks = Ticks()
+        self._heavy_records = 0
 
     def admit(self) -> ServedVersions:
         """The versions for a new request, unless the worker is overloaded or not ready."""
         if self._batcher.waiting_records >= self._settings.max_queue:
-            raise Overloaded("Too many records are waiting; try again shortly.")
+            raise Overloaded(_TOO_MANY)
         return self._watcher.require_served()
 
-    def _choose(self, served: ServedVersions, payload: Payload) -> tuple[LoadedVersion, ScoreRole]:
-        if served.canary:
-            parts = payload.decode(served.active.decoder, self._settings.max_records).parts
-            if served.goes_to_canary(next(iter(parts), None)):
-                return served.canary, "canary"
-        return served.active, "active"
+    def pass_time(self) -> None:
+        if self._log:
+            tick = self._ticks.next()
+            self._log.pass_time(self._ticks.writer, tick)
+
+    async def _goes_to_canary(self, served: ServedVersions, payload: Payload) -> bool:
+        if served.sticky_column is None:
+            return served.goes_to_canary(())
+        request = await decode(payload, served.active.layouts, self._settings.max_records)
+        if request.is_light:
+            return served.goes_to_canary(request.parts)
+        return await aside(served.goes_to_canary, request.parts)
+
+    async def _score_heavy(
+        self, version: LoadedVersion, role: ScoreRole, request: Decoded
+    ) -> Doubles:
+        """Heavy requests have an allowance of their own, so they never crowd out light ones."""
+        if self._heavy_records >= _HEAVY_QUEUES * self._settings.max_queue:
+            raise Overloaded(_TOO_MANY)
+        self._heavy_records += request.size
+        try:
+            pieces = [
+                await self._batcher.score(version, role, piece)
+                async for piece in slices_of(request)
+            ]
+        finally:
+            self._heavy_records -= request.size
+        return np.concatenate([np.empty(0), *pieces])
 
     async def score(
         self, payload: Payload, top_k: int | None = None, allow_canary: bool = True
     ) -> tuple[Scored, Ints | None]:
         """The request's scores from one version, and its best positions if it asks for them."""
         served = self.admit()
+        version = served.active
+        role: ScoreRole = "active"
+        if served.canary and allow_canary and await self._goes_to_canary(served, payload):
+            version = served.canary
+            role = "canary"
         started = time.perf_counter()
-        version, role = self._choose(served, payload) if allow_canary else (served.active, "active")
-        request = payload.decode(version.decoder, self._settings.max_records)
+        request = await decode(payload, version.layouts, self._settings.max_records)
         self._tally.stage_seconds["decode"] += time.perf_counter() - started
-        pieces = []
-        for part in request.parts:
-            pieces.append(await self._batcher.score(version, role, part))
-        probabilities = pieces[0] if len(pieces) == 1 else np.concatenate([np.empty(0), *pieces])
+        if request.is_light and request.size:
+            (part,) = request.parts
+            probabilities = await self._batcher.score(version, role, part)
+        else:
+            probabilities = await self._score_heavy(version, role, request)
 
-        now = time.time_ns() // 1_000_000
-        request_id = make_request_id(now, self._writer, next(self._requests))
-        scored = Scored(request_id, now, version.name, role, probabilities, payload)
-        if self._log:
-            self._log.add(scored)
+        tick = self._ticks.next()
+        writer, log = self._ticks.writer, self._log
+        is_logged = log is not None and log.takes(payload, request.size)
+        request_id = make_request_id(tick, writer, is_logged, request.size)
+        scored = Scored(
+            request_id, tick, writer, is_logged, version.name, role, probabilities, payload
+        )
+        if log and is_logged:
+            log.add(scored)
         if role == "canary":
             self.trials.add(scored, served.active, "baseline")
         elif served.shadow:

@@ -1,19 +1,28 @@
 """A version in a worker's memory: scores batches, and counts what it sees."""
 
 from collections.abc import Sequence
+from functools import cache
 from itertools import accumulate
 from time import perf_counter
+from typing import cast
 
 import numpy as np
 
-from model_store.common.compiled import Doubles
+from model_store.common.compiled import Doubles, Ints
 from model_store.common.errors import UserError
-from model_store.features.parts import EncodedParts, Part, encode_parts
-from model_store.features.requests import RequestDecoder
+from model_store.features.requests.encoding import EncodedParts, encode_parts
+from model_store.features.requests.layouts import Layouts
+from model_store.features.requests.parts import Part
 from model_store.feedback.roles import SERVED_ROLES, ScoreRole
 from model_store.scoring.scorer import Scorer
-from service.telemetry.drift import DriftSampler
+from service.scoring.slices import Slice
+from service.telemetry.drift import DriftCounts
 from service.telemetry.tally import Tally, count_records
+
+
+@cache
+def _sizes(size: int) -> Ints:
+    return np.array([size])
 
 
 class LoadedVersion:
@@ -21,15 +30,16 @@ class LoadedVersion:
         self.scorer = scorer
         self.name = scorer.version
         self.schema = scorer.bundle.schema
-        self.decoder = RequestDecoder(scorer.encoder)
-        self.drift = DriftSampler(scorer)
+        self.layouts = Layouts(scorer.encoder)
+        self.drift = DriftCounts(scorer)
         self._tally = tally
         self._by_field = tally.fields(tuple(field.name for field in self.schema.fields))
 
-    def score(self, parts: Sequence[Part], role: ScoreRole) -> list[Doubles | UserError]:
+    def score(self, parts: Sequence[Part | Slice], role: ScoreRole) -> list[Doubles | UserError]:
         """Score parts of one type and layout as one batch."""
         started = perf_counter()
-        found = encode_parts(parts)
+        first = parts[0]
+        found = first.found if type(first) is Slice else encode_parts(cast(Sequence[Part], parts))
         after_encoding = perf_counter()
         embedded = self.scorer.embed(found.encoded)
         after_embedding = perf_counter()
@@ -49,18 +59,27 @@ class LoadedVersion:
         ]
 
     def _count(
-        self, parts: Sequence[Part], role: ScoreRole, found: EncodedParts, probabilities: Doubles
+        self,
+        parts: Sequence[Part | Slice],
+        role: ScoreRole,
+        found: EncodedParts,
+        probabilities: Doubles,
     ) -> None:
         tally = self._tally
         ids, _, status = found.encoded
+        first = parts[0]
+        sizes = _sizes(first.size) if len(parts) == 1 else np.array([part.size for part in parts])
         if found.errors:
             is_good = [at not in found.errors for at in range(len(parts))]
-            kept = np.repeat(is_good, [part.size for part in parts])
+            kept = np.repeat(is_good, sizes)
+            sizes = sizes[is_good]
             ids, status, probabilities = ids[kept], status[kept], probabilities[kept]
         if role in SERVED_ROLES:
             count_records(status, probabilities, self._by_field, tally.scores(role))
             tally.batch_records.observe(len(found.encoded.ids))
             tally.count_unused(found.unused_keys)
-            self.drift.add(ids)
+            self.drift.add(
+                ids, sizes, first.request_size / first.size if type(first) is Slice else 1.0
+            )
         elif role == "shadow":
             count_records(status, probabilities, np.zeros_like(self._by_field), tally.scores(role))

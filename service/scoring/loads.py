@@ -9,7 +9,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import structlog
 
-from model_store.common.errors import UserError
 from service.scoring.loaded_version import LoadedVersion
 from service.telemetry.tally import Tally
 
@@ -47,6 +46,10 @@ class Loads:
             self._attempts[version] = self._thread.submit(self._try_loading, version)
             self._attempts[version].add_done_callback(lambda _: self._finished.set())
 
+    def forget(self, version: str) -> None:
+        """So that it is loaded and verified again."""
+        self._attempts.pop(version, None)
+
     def forget_refusals(self) -> None:
         """So that they are tried again: the bundle may have been repaired."""
         self._retry_at = time.monotonic() + _RETRY_SECONDS
@@ -68,7 +71,7 @@ class Loads:
     def _try_loading(self, version: str) -> LoadedVersion | str:
         try:
             return self._load(version)
-        except (UserError, OSError, ValueError, MemoryError) as error:
+        except Exception as error:
             self._counters["swaps", "refused"] += 1
             _log.error("refused a version", version=version, cause=str(error))
             return str(error)

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from threading import BoundedSemaphore
 from typing import Any
+from urllib.parse import urlsplit
 
 import numpy as np
 import redis
@@ -29,10 +30,17 @@ _log = structlog.get_logger()
 
 
 def check_url(url: str) -> None:
+    """No error quotes the URL, since a stray character makes any part of it the password."""
     try:
+        parts = urlsplit(url)
+        if "@" in parts.path + parts.fragment or ("@" in parts.query and "@" not in parts.netloc):
+            raise ValueError
         redis.ConnectionPool.from_url(url)
-    except ValueError as error:
-        raise UserError(f"Bad Redis URL: {error}.") from None
+    except ValueError:
+        raise UserError(
+            "The Redis URL must have the form redis://[user:password@]host:port/db, or rediss:// "
+            "or unix://. In a password, write / as %2F, ? as %3F and # as %23."
+        ) from None
 
 
 class RedisCache:
@@ -45,9 +53,24 @@ class RedisCache:
         self._reader, self._filler = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._fills = BoundedSemaphore(_PENDING_FILLS)
         self._client: Any = None
-        self._reading: Future[Any] = self._reader.submit(self._call, lambda client: client.ping())
         self._rest_until = 0.0
         self._failing = False
+        self._reading: Future[Any] = self._reader.submit(self._greet)
+
+    def _greet(self) -> None:
+        """With the whole table local, this is the only call that can show a wrong URL."""
+        try:
+            self._call(lambda client: client.ping())
+        except Exception as error:
+            self._note_failure("connect", error)
+
+    def _note_failure(self, call: str, error: Exception) -> None:
+        self._counters["redis_errors", call] += 1
+        if not self._failing:
+            is_refused = isinstance(error.__cause__ or error, redis.AuthenticationError)
+            cause = "the password was refused" if is_refused else type(error).__name__
+            _log.warning("Redis failed; reading embeddings from the bundle", cause=cause)
+        self._failing = True
 
     def _call(self, command: Callable[[Any], Any]) -> Any:
         if self._client is None:
@@ -70,13 +93,8 @@ class RedisCache:
                 self._settings.redis_deadline_ms / 1000
             )
         except Exception as error:  # Whatever went wrong, the file has the same rows.
-            self._counters["redis_errors", "read"] += 1
+            self._note_failure("read", error)
             self._rest_until = time.monotonic() + _REST_SECONDS
-            if not self._failing:
-                _log.warning(
-                    "Redis failed; reading embeddings from the bundle", cause=type(error).__name__
-                )
-            self._failing = True
             return None
         self._failing = False
         return values

@@ -2,18 +2,21 @@
 
 import asyncio
 from collections import deque
+from collections.abc import AsyncIterator
 from time import perf_counter
 from typing import NamedTuple
 
 import numpy as np
 
 from model_store.common.compiled import Doubles
-from model_store.common.errors import UserError
-from model_store.features.parts import BATCH_RECORDS
+from model_store.common.failures import Failures
+from model_store.features.requests.limits import BATCH_BYTES, BATCH_RECORDS
+from model_store.features.requests.parts import Part
 from model_store.feedback.roles import ScoreRole
 from service.scoring.batcher import Batcher
 from service.scoring.batches import Work, score_batch, take_batch
 from service.scoring.loaded_version import LoadedVersion
+from service.scoring.slices import Slice, decode, slices_of
 from service.telemetry.comparisons import TrialTotals
 from service.telemetry.impression_log import ImpressionLog, Scored
 from service.telemetry.tally import Tally
@@ -30,20 +33,26 @@ class _Retrial(NamedTuple):
     version: LoadedVersion
     role: ScoreRole
     queued: float
-    results: list[Doubles | UserError]  # One for each part
+    results: list[Doubles | Exception]  # One for each part
 
 
 class Trials:
     """Works only in moments when no request is waiting, and drops what finds no such moment."""
 
     def __init__(
-        self, batcher: Batcher, tally: Tally, log: ImpressionLog | None, max_records: int
+        self,
+        batcher: Batcher,
+        tally: Tally,
+        log: ImpressionLog | None,
+        max_records: int,
+        failures: Failures,
     ) -> None:
         self.totals = TrialTotals()
         self._batcher = batcher
         self._counters = tally.counters
         self._log = log
         self._max_records = max_records
+        self._failures = failures
         self._queue: deque[_Retrial] = deque()
         self._bytes = 0
         self._arrived = asyncio.Event()
@@ -59,7 +68,8 @@ class Trials:
     async def run(self) -> None:
         while True:
             await self._arrived.wait()
-            await self._compare_next()
+            with self._failures.caught("comparing versions"):
+                await self._compare_next()
             if not self._queue:
                 self._arrived.clear()
 
@@ -96,20 +106,28 @@ class Trials:
         waiting: deque[Work[_Retrial]] = deque()
         for retrial in retrials:
             try:
-                request = retrial.served.payload.decode(retrial.version.decoder, self._max_records)
-                for part in request.parts:
+                async for part in self._parts(retrial):
                     waiting.append(Work(retrial.version, retrial.role, part, retrial))
-                    if sum(work.part.size for work in waiting) >= BATCH_RECORDS:
+                    if _is_full(waiting):
                         _score_all(waiting)
                         if not await self._idle_moment(perf_counter() + _STALE_SECONDS):
                             return False
-            except UserError as error:
+            except Exception as error:
                 retrial.results.append(error)
         _score_all(waiting)
         return True
 
+    async def _parts(self, retrial: _Retrial) -> AsyncIterator[Part | Slice]:
+        request = await decode(retrial.served.payload, retrial.version.layouts, self._max_records)
+        if request.is_light:
+            for part in request.parts:
+                yield part
+        else:
+            async for piece in slices_of(request):
+                yield piece
+
     def _record(self, retrial: _Retrial) -> None:
-        pieces = [result for result in retrial.results if not isinstance(result, UserError)]
+        pieces = [result for result in retrial.results if not isinstance(result, Exception)]
         refused = len(pieces) < len(retrial.results)
         self._counters["comparisons", "refused" if refused else "scored"] += 1
         if refused or not pieces:
@@ -117,12 +135,17 @@ class Trials:
         again = retrial.served._replace(
             version=retrial.version.name, role=retrial.role, probabilities=np.concatenate(pieces)
         )
-        if self._log:
+        if self._log and again.is_logged:
             self._log.add(again)
         if retrial.role == "shadow":
             self.totals.add("shadow", candidate=again, active=retrial.served)
         else:
             self.totals.add("canary", candidate=retrial.served, active=again)
+
+
+def _is_full(waiting: deque[Work[_Retrial]]) -> bool:
+    records = sum(work.part.size for work in waiting)
+    return records >= BATCH_RECORDS or sum(work.part.bytes for work in waiting) >= BATCH_BYTES
 
 
 def _score_all(waiting: deque[Work[_Retrial]]) -> None:

@@ -1,5 +1,6 @@
 """Keeps a worker serving what the store says, and tells the store what it serves."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -8,7 +9,8 @@ from contextlib import closing, suppress
 import structlog
 
 from model_store.common.errors import NotReady, UserError
-from model_store.registry.heartbeats import Presence, WorkerState
+from model_store.common.failures import Failures
+from model_store.registry.heartbeats import FRESH_SECONDS, Presence, WorkerState
 from model_store.registry.state import Serving, State
 from model_store.registry.store import Store
 from service.scoring.loaded_version import LoadedVersion
@@ -23,7 +25,12 @@ _log = structlog.get_logger()
 
 class VersionWatcher(threading.Thread):
     def __init__(
-        self, store: Store, load: Callable[[str], LoadedVersion], presence: Presence, tally: Tally
+        self,
+        store: Store,
+        load: Callable[[str], LoadedVersion],
+        presence: Presence,
+        tally: Tally,
+        failures: Failures,
     ) -> None:
         super().__init__(name="version-watcher", daemon=True)
         self.served: ServedVersions | None = None
@@ -41,11 +48,25 @@ class VersionWatcher(threading.Thread):
         self._state_stamp: tuple[int, int] | None = None
         self._served_revision = -1
         self._last_proposal = ""
+        self._failures = failures
+        self._awake_at = math.inf
+        self._pauses = self._pauses_caught_up = 0
+
+    def notice_pause(self) -> None:
+        """The event loop calls this often. Swaps go on without a process that has been frozen."""
+        now = time.time()
+        if now - self._awake_at > FRESH_SECONDS / 2:
+            self._pauses += 1
+            self._wake.set()
+        self._awake_at = now
 
     def require_served(self) -> ServedVersions:
-        if self.served is None:
+        self.notice_pause()
+        if self._pauses != self._pauses_caught_up:
+            raise NotReady("The worker was paused, and is catching up with the store.")
+        if (served := self.served) is None:
             raise NotReady(self._why_not_ready)
-        return self.served
+        return served
 
     def stop(self) -> None:
         self._stopping = True
@@ -57,15 +78,41 @@ class VersionWatcher(threading.Thread):
         progress = None
         with closing(self._presence):
             while not self._stopping:
-                try:
-                    progress = self._follow(self._read_state())
-                except (OSError, UserError) as error:
-                    self._why_not_ready = f"The store cannot be read: {error}"
-                    self.first_load_ended.set()
-                if progress:
-                    self._presence.report(progress)
+                with self._failures.caught("following the store"):
+                    progress = self._look() or progress
+                    if progress:
+                        self._presence.report(progress)
                 self._wake.wait(_POLL_SECONDS)
                 self._wake.clear()
+
+    def _look(self) -> WorkerState | None:
+        pauses = self._pauses
+        self._drop_changed()
+        try:
+            state = self._read_state()
+            progress = self._follow(state)
+        except (OSError, UserError) as error:
+            self._why_not_ready = f"The store cannot be read: {error}"
+            self.first_load_ended.set()
+            self._pauses_caught_up = pauses
+            return None
+        if state.serving.versions <= {*progress.loaded, *progress.refused}:
+            self._pauses_caught_up = pauses
+        return progress
+
+    def _drop_changed(self) -> None:
+        """A mapped file that has been written to would give wrong scores."""
+        if not (served := self.served):
+            return
+        for version in filter(None, (served.active, served.canary, served.shadow)):
+            if name := version.scorer.changed_file():
+                _log.error("a file in use has changed", version=version.name, file=name)
+                self._why_not_ready = f"{version.name}'s {name} has changed, and is being checked."
+                self._loads.forget(version.name)
+                if version is served.active:
+                    self.served = None
+                    return
+                self.served = ServedVersions(Serving(active=served.active.name), served.active)
 
     def _read_state(self) -> State:
         """From memory, unless the file has changed, a heartbeat is due or nothing serves yet."""

@@ -1,82 +1,128 @@
-"""Puts feedback events on the disk before they are acknowledged."""
+"""Puts feedback events on the disk, and says which of them will be joined."""
 
 import asyncio
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
+from functools import cache, partial
 from pathlib import Path
-from typing import Annotated
+from typing import Literal, NamedTuple
 
-import msgspec
-from pydantic import Field
-
-from model_store.common.data_models import Strict
-from model_store.common.errors import NotReady, UserError
+from model_store.common.errors import NotReady
 from model_store.common.files import append, sync
-from model_store.feedback.request_ids import request_time
-from model_store.registry.paths import StorePaths, created
-from service.telemetry.impression_log import FLUSH_SECONDS
+from model_store.feedback.ledgers import Progress, read_progress
+from model_store.feedback.request_ids import RequestId
+from model_store.feedback.settings import read_window
+from model_store.registry.paths import Span, StorePaths, created
 from service.telemetry.tally import Tally
 
-_CLOCK_SLACK_SECONDS = 60
-Positions = list[Annotated[int, Field(ge=0, lt=2**31, strict=True)]]
+_PATIENCE_SECONDS = 5.0
+_RETRY_SECONDS = 0.025
+# A writer's ledger appears with its first flush.
+_YOUNG_SECONDS = 2.0
+
+# Only an accepted event will be joined.
+Outcome = Literal["accepted", "late", "not_logged", "lost", "never_issued"]
 
 
-class Event(Strict):
-    request_id: str
-    shown: Positions = Field([], description="Positions in the request's records, from 0")
-    clicked: Positions = Field([], description="A clicked record counts as shown")
+class CheckedEvent(NamedTuple):
+    request: RequestId
+    line: bytes
+
+
+def _is_open(request: RequestId, spans: dict[str, list[Span]]) -> bool:
+    time = request.time
+    return any(span.first <= time < span.last for span in spans[request.writer])
 
 
 class FeedbackWriter:
     """Events that arrive while the disk is busy share the next write."""
 
-    def __init__(
-        self, paths: StorePaths, writer: str, attribution_seconds: float, tally: Tally
-    ) -> None:
+    def __init__(self, paths: StorePaths, name: str, tally: Tally) -> None:
         self._paths = paths
-        self._writer = writer
-        self._attribution_seconds = attribution_seconds
+        self._name = name
         self._counters = tally.counters
-        self._lines: defaultdict[Path, list[bytes]] = defaultdict(list)
-        self._next_write: asyncio.Task[None] | None = None
+        self._waiting: list[CheckedEvent] = []
+        self._next_write: asyncio.Task[list[Outcome | None]] | None = None
         self._disk = asyncio.Lock()
 
-    async def take(self, events: list[Event]) -> int:
-        """Returns how many were accepted. The others came after their attribution window."""
-        now = time.time()
-        times = [request_time(event.request_id) for event in events]
-        for event, requested in zip(events, times, strict=True):
-            if requested > now + _CLOCK_SLACK_SECONDS:
-                raise UserError(f"The request_id {event.request_id!r} lies in the future.")
-        accepted = 0
-        for event, requested in zip(events, times, strict=True):
-            if now <= requested + self._attribution_seconds:
-                line = msgspec.json.encode([event.request_id, event.shown, event.clicked])
-                self._lines[self._paths.feedback_file(requested, self._writer)].append(line)
-                accepted += 1
-        if accepted:
-            self._next_write = self._next_write or asyncio.create_task(self._write_waiting())
-            await asyncio.shield(self._next_write)
-            # Feedback is no use without its request, which some worker may still be writing.
-            await asyncio.sleep(min(max(times), now) + 3 * FLUSH_SECONDS - time.time())
-        self._counters["feedback_events", "accepted"] += accepted
-        self._counters["feedback_events", "late"] += len(events) - accepted
-        return accepted
+    async def take(self, events: list[CheckedEvent]) -> list[Outcome]:
+        """Waits until each event's request is on the disk, or is known never to get there."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        outcomes = await self._share_a_write(events)
+        while undecided := [at for at, outcome in enumerate(outcomes) if outcome is None]:
+            if time.monotonic() > deadline:
+                raise NotReady("A request has not reached the disk yet; send the feedback again.")
+            await asyncio.sleep(_RETRY_SECONDS)
+            again = await self._share_a_write([events[at] for at in undecided])
+            for at, outcome in zip(undecided, again, strict=True):
+                outcomes[at] = outcome
+        decided = [outcome for outcome in outcomes if outcome]
+        for outcome, count in Counter(decided).items():
+            self._counters["feedback_events", outcome] += count
+        return decided
 
-    async def _write_waiting(self) -> None:
+    async def _share_a_write(self, events: list[CheckedEvent]) -> list[Outcome | None]:
+        first = len(self._waiting)
+        self._waiting += events
+        self._next_write = self._next_write or asyncio.create_task(self._write_waiting())
+        return (await asyncio.shield(self._next_write))[first : first + len(events)]
+
+    async def _write_waiting(self) -> list[Outcome | None]:
         async with self._disk:
-            lines = self._lines
-            self._lines = defaultdict(list)
+            events = self._waiting
+            self._waiting = []
             self._next_write = None
             try:
-                await asyncio.to_thread(self._append, lines)
+                return await asyncio.to_thread(self._write, events)
             except OSError as error:
                 raise NotReady(f"The feedback was not stored: {error.strerror}.") from None
 
-    def _append(self, lines: dict[Path, list[bytes]]) -> None:
+    def _open_spans(self) -> dict[str, list[Span]]:
+        """By writer."""
+        spans = defaultdict(list)
+        for span in map(Span.of, self._paths.requests_files()):
+            spans[span.writer].append(span)
+        return spans
+
+    def _write(self, events: list[CheckedEvent]) -> list[Outcome | None]:
+        """None for an event whose request is still on its way to the disk."""
+        now, window = time.time(), read_window(self._paths)
+        progress_of = cache(partial(read_progress, self._paths))
+        open_before = cache(self._open_spans)
+
+        def judge(request: RequestId) -> Outcome | None:
+            if not request.is_logged:
+                return "not_logged"
+            if now > request.time + window:
+                return "late"
+            progress = progress_of(request.writer)
+            if request.records is None:  # From a writer of format 1, which kept no ledger
+                is_known = not progress and _is_open(request, open_before())
+                return "accepted" if is_known else "never_issued"
+            progress = progress or Progress(0, abs(now - request.time) < _YOUNG_SECONDS)
+            if request.tick <= progress.tick:
+                return "accepted"
+            return None if progress.is_alive else "lost"
+
+        outcomes = [judge(event.request) for event in events]
+        accepted = [at for at, outcome in enumerate(outcomes) if outcome == "accepted"]
+        if accepted:
+            self._append([events[at] for at in accepted])
+            still_open = (
+                self._open_spans()
+            )  # The join reads events only after it has closed a file.
+            for at in accepted:
+                if not _is_open(events[at].request, still_open):
+                    outcomes[at] = "late"
+        return outcomes
+
+    def _append(self, events: list[CheckedEvent]) -> None:
+        file_of = cache(lambda second: self._paths.feedback_file(second, self._name))
+        lines: defaultdict[Path, list[bytes]] = defaultdict(list)
+        for request, line in events:
+            lines[file_of(int(request.time))].append(line)
         for path, group in lines.items():
-            if not path.parent.exists():
-                self._paths.create_log()
+            if not path.exists():
                 created(path.parent)
                 sync(self._paths.feedback)
             append(path, b"\n".join(group) + b"\n")

@@ -1,24 +1,33 @@
-"""Appends scored requests to Arrow files in the store, off the reply's path."""
+"""Appends scored requests to files in the store, off the reply's path."""
 
+import random
 import shutil
 import threading
 from collections import deque
-from itertools import accumulate, groupby
-from operator import itemgetter
+from collections.abc import Iterator
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
 import structlog
 
 from model_store.common.compiled import Doubles
+from model_store.common.failures import Failures
 from model_store.common.files import append
+from model_store.features.requests.payload import Payload
+from model_store.feedback.ledgers import Ledger
+from model_store.feedback.request_ids import TICKS_A_SECOND
 from model_store.feedback.roles import SERVED_ROLES, ScoreRole
+from model_store.feedback.settings import read_window
 from model_store.registry.paths import Span, StorePaths
-from service.payloads.base import Payload
+from service.telemetry.log_sampling import LogSampler
 from service.telemetry.tally import Tally
 
 FLUSH_SECONDS = 0.1
-_MAX_WAITING_BYTES = 256 << 20
+_MAX_WAITING_BYTES = 128 << 20
+_STREAM_BYTES = 8 << 20
+# What a request takes beside its body and scores
+_ENTRY_BYTES = 64
 # Logging stops short of a full disk, which leaves room for feedback and for swaps.
 _SPARE_BYTES = 64 << 20
 _log = structlog.get_logger()
@@ -26,7 +35,9 @@ _log = structlog.get_logger()
 
 class Scored(NamedTuple):
     request_id: str
-    milliseconds: int
+    tick: int
+    writer: str
+    is_logged: bool
     version: str
     role: ScoreRole
     probabilities: Doubles
@@ -34,87 +45,146 @@ class Scored(NamedTuple):
 
 
 class ImpressionLog(threading.Thread):
+    """A request that it has taken is never dropped: it waits for as long as the disk fails."""
+
     def __init__(
-        self, paths: StorePaths, writer: str, attribution_seconds: float, tally: Tally
+        self, paths: StorePaths, budget_bytes: float, tally: Tally, failures: Failures
     ) -> None:
         super().__init__(name="impressions", daemon=True)
-        self._paths = paths
-        self._writer = writer
-        self._counters = tally.counters
-        # A file is joined whole, so its span delays the labels.
-        self._span_ms = 1000 * int(min(max(attribution_seconds / 10, 1), 300))
-        self._queue: deque[Scored] = deque()
-        # Each thread adds to one of these alone, so they need no lock.
-        self._added_bytes = self._taken_bytes = 0
-        self._stopping = threading.Event()
+        self.sampler = LogSampler(paths, budget_bytes)
         self.problem: str | None = None
+        self._paths = paths
+        self._counters = tally.counters
+        self._failures = failures
+        # A file is joined whole, so its span delays the labels.
+        self._span_seconds = int(min(max(read_window(paths) / 10, 1), 300))
+        self._queue: deque[tuple[Scored, int]] = deque()
+        self._waiting: deque[tuple[Span, list[Scored], int]] = deque()
+        self._ledgers: dict[str, Ledger] = {}
+        # Every request up to this writer's tick is in the queue, or was before.
+        self._issued = ("", 0)
+        self._last_ticks: dict[str, int] = {}  # Of each writer's written requests
+        self._last_span_end = 0
+        # Each is added to by one thread alone, so they need no lock.
+        self._offered_bytes = self._added_bytes = 0
+        self._counted_bytes = self._written_bytes = 0
+        self._stopping = threading.Event()
+
+    def takes(self, payload: Payload, records: int) -> bool:
+        """Whether to log a request."""
+        self._offered_bytes += len(payload.body) + 8 * records + _ENTRY_BYTES
+        if self.problem or self._added_bytes - self._written_bytes > _MAX_WAITING_BYTES:
+            self._counters["logged_requests", "shed"] += 1
+            return False
+        if (share := self.sampler.share) < 1 and random.random() >= share:
+            self._counters["logged_requests", "not_sampled"] += 1
+            return False
+        return True
 
     def add(self, scored: Scored) -> None:
-        if self._added_bytes - self._taken_bytes > _MAX_WAITING_BYTES:
-            self._counters["logged_requests", "shed"] += 1
-            return
-        self._added_bytes += len(scored.payload.body)
-        self._queue.append(scored)
+        size = 8 * len(scored.probabilities) + _ENTRY_BYTES + len(scored.payload.body)
+        self._added_bytes += size
+        self._queue.append((scored, size))
+        if scored.role in SERVED_ROLES:
+            self._issued = scored.writer, scored.tick
+
+    def pass_time(self, writer: str, tick: int) -> None:
+        """So that an idle writer's last file can be closed."""
+        self._issued = writer, tick
 
     def stop(self) -> None:
         self._stopping.set()
         self.join()
 
     def run(self) -> None:
-        self._encode([])  # Import and warm Arrow before the first request needs it.
-        while not self._stopping.wait(FLUSH_SECONDS):
-            self._flush()
-        self._flush()
+        is_last = False
+        while not is_last:
+            is_last = self._stopping.wait(FLUSH_SECONDS)
+            with self._failures.caught("impression logging"):
+                try:
+                    self._flush()
+                    self.problem = None
+                except OSError as error:
+                    if not self.problem:
+                        _log.error("impression logging has stopped", cause=str(error))
+                    self.problem = str(error)
+
+    def _span_of(self, scored: Scored) -> Span:
+        first = scored.tick // (TICKS_A_SECOND * self._span_seconds) * self._span_seconds
+        return Span(first, first + self._span_seconds, scored.writer)
+
+    def _take_streams(self) -> Iterator[tuple[Span, list[Scored], int]]:
+        """What is in the queue, in groups for one file and of bounded size."""
+        span = Span(0, 0, "")
+        first_tick = last_tick = total = 0
+        group: list[Scored] = []
+        for _ in range(len(self._queue)):
+            scored, size = self._queue.popleft()
+            belongs = first_tick <= scored.tick < last_tick and scored.writer == span.writer
+            if not belongs or total >= _STREAM_BYTES:
+                if group:
+                    yield span, group, total
+                span = self._span_of(scored)
+                first_tick = int(span.first) * TICKS_A_SECOND
+                last_tick = int(span.last) * TICKS_A_SECOND
+                group = []
+                total = 0
+            group.append(scored)
+            total += size
+        if group:
+            yield span, group, total
 
     def _flush(self) -> None:
-        taken = [self._queue.popleft() for _ in range(len(self._queue))]
-        self._taken_bytes += sum([len(scored.payload.body) for scored in taken])
-        taken.sort(key=itemgetter(1))
-        for span, members in groupby(taken, lambda scored: scored.milliseconds // self._span_ms):
-            group = list(members)
-            try:
-                self._write(span, group)
-            except OSError as error:
-                self._counters["logged_requests", "lost"] += len(group)
-                if not self.problem:
-                    _log.error("impression logging has stopped", cause=str(error))
-                self.problem = str(error)
-            else:
-                self._counters["logged_requests", "written"] += len(group)
-                self.problem = None
+        writer, tick = self._issued
+        self._waiting.extend(self._take_streams())
+        if self._waiting or self.problem:
+            self._paths.create_log()
+            if shutil.disk_usage(self._paths.log).free < _SPARE_BYTES:
+                raise OSError("The store's disk is nearly full.")
+        taken = stored = 0
+        while self._waiting:
+            span, group, size = self._waiting[0]
+            stored += self._write(span, group)
+            taken += size
+            self._written_bytes += size
+            self._waiting.popleft()
+        self._record_progress(writer, tick)
+        offered = self._offered_bytes
+        self.sampler.update(offered - self._counted_bytes, taken, stored)
+        self._counted_bytes = offered
 
-    def _write(self, span: int, group: list[Scored]) -> None:
-        self._paths.create_log()
-        if shutil.disk_usage(self._paths.log).free < _SPARE_BYTES:
-            raise OSError("The store's disk is nearly full.")
-        first, last = span * self._span_ms / 1000, (span + 1) * self._span_ms / 1000
-        append(self._paths.requests_file(Span(first, last, self._writer)), self._encode(group))
+    def _write(self, span: Span, group: list[Scored]) -> int:
+        """Returns how many bytes the file grew by."""
+        # Only a service that logs pays for importing Arrow.
+        from model_store.feedback.requests_log import Entries, encode_stream
 
-    @staticmethod
-    def _encode(group: list[Scored]) -> bytes:
-        """A whole IPC stream, so that a file is readable wherever a crash ends it."""
-        import pyarrow as pa  # Only a service that logs pays for this import.
+        path = self._paths.requests_file(span)
+        ids, ticks, _, _, versions, roles, scores, payloads = zip(*group, strict=True)
+        served = [role in SERVED_ROLES for role in roles]
+        if not any(served) and not path.exists():  # Second opinions, on a file that has closed
+            return 0
+        if span.writer not in self._ledgers:
+            self._ledgers[span.writer] = Ledger(self._paths, span.writer)
+        bodies = [
+            each.body if is_served else None
+            for each, is_served in zip(payloads, served, strict=True)
+        ]
+        times = (np.array(ticks) >> 12) / 1000
+        formats = [payload.format for payload in payloads]
+        stream = encode_stream(Entries(ids, times, versions, roles, scores, bodies, formats))
+        append(path, memoryview(stream))
+        self._counters["logged_requests", "written"] += len(group)
+        if any(served):
+            self._last_ticks[span.writer] = max(compress(ticks, served))
+            self._last_span_end = int(span.last) * TICKS_A_SECOND
+        return len(stream)
 
-        ids, times, versions, roles, scores, payloads = (
-            zip(*group, strict=True) if group else [()] * 6
-        )
-        served = zip(roles, payloads, strict=True)
-        bodies = [payload.as_json() if role in SERVED_ROLES else None for role, payload in served]
-        offsets = pa.array([0, *accumulate(map(len, scores))], pa.int32())
-        batch = pa.record_batch(
-            {
-                "request_id": pa.array(ids, pa.string()),
-                "time": np.array(times) / 1000,
-                "version": pa.array(versions, pa.string()),
-                "role": pa.array(roles, pa.string()),
-                "probabilities": pa.ListArray.from_arrays(
-                    offsets, np.concatenate([np.empty(0), *scores])
-                ),
-                "body": pa.array(bodies, pa.large_binary()),
-            }
-        )
-        sink = pa.BufferOutputStream()
-        options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
-        with pa.ipc.new_stream(sink, batch.schema, options=options) as writer:
-            writer.write(batch)
-        return bytes(sink.getvalue())
+    def _record_progress(self, writer: str, issued: int) -> None:
+        """`writer` and `issued` are from before the queue was emptied."""
+        for name, ledger in list(self._ledgers.items()):
+            written = self._last_ticks.get(name, 0)
+            ends_file = name == writer and ledger.tick < self._last_span_end <= issued
+            if written > ledger.tick or ends_file:
+                ledger.record(max(written, issued) if name == writer else written)
+            if name != writer and name != self._issued[0]:  # The clock has stepped back.
+                self._ledgers.pop(name).close()

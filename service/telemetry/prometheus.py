@@ -14,14 +14,17 @@ from prometheus_client.registry import Collector
 
 from model_store.common.compiled import Doubles
 from model_store.feedback.accuracy import LiveAccuracy, read_accuracy
-from model_store.registry.heartbeats import Heartbeat, live_workers
+from model_store.feedback.backlog import join_lag
+from model_store.registry.heartbeats import Heartbeat, live_workers, logged_share
 from model_store.registry.jobs import Jobs
+from model_store.registry.paths import StorePaths
 from model_store.registry.state import Serving
 from model_store.registry.store import Store
 from model_store.scoring.scorer import Scorer
 from service.telemetry import tally
 from service.telemetry.comparisons import comparisons
 from service.telemetry.drift import measure_drift
+from service.telemetry.impression_log import ImpressionLog
 
 # Each metric's help text and labels.
 _COUNTERS = {
@@ -34,6 +37,7 @@ _COUNTERS = {
     "swaps": ("Changes of what a worker serves, and versions that it refused", ["result"]),
     "comparisons": ("Requests scored again for a canary or shadow", ["result"]),
     "logged_requests": ("Requests offered to the impression log", ["result"]),
+    "background_failures": ("Steps of a worker's threads and tasks that failed", ["task"]),
     "feedback_events": ("Feedback events", ["result"]),
 }
 _HISTOGRAMS = {
@@ -50,6 +54,14 @@ def _gauge(
     for values, value in samples:
         family.add_metric(list(values), value)
     return family
+
+
+def without_clients_text(totals: dict[tally.Key, Doubles]) -> dict[tally.Key, Doubles]:
+    """Clients choose the names of unused keys, and may put anything in them."""
+    shown = {key: values for key, values in totals.items() if key[0] != "unused_keys"}
+    if hidden := [values for key, values in totals.items() if key not in shown]:
+        shown["unused_keys", "(hidden)"] = np.sum(hidden, axis=0)
+    return shown
 
 
 def _replica_metrics(totals: dict[tally.Key, Doubles]) -> Iterator[Metric]:
@@ -78,7 +90,7 @@ def _accuracy_metrics(live: LiveAccuracy) -> Iterator[Metric]:
         samples = [
             ((each.version, each.role, bound), getattr(estimate, bound))
             for each in live.versions
-            if (estimate := getattr(each, name))
+            if (estimate := each.estimates[name])
             for bound in ("value", "low", "high")
         ]
         text = f"Live {name.replace('_', ' ')}, with its 95% interval"
@@ -92,7 +104,7 @@ class MetricsPage(Collector):
     # This worker's own view, which holds when it cannot write its heartbeat.
     serving: Serving
     active: Scorer | None
-    logging_stopped: bool
+    log: ImpressionLog | None
 
     def render(self) -> bytes:
         return generate_latest(self)
@@ -106,12 +118,23 @@ class MetricsPage(Collector):
             yield from self._worker_metrics(live_workers(self.store))
             yield from self._job_metrics(Jobs(self.store))
             yield from _accuracy_metrics(read_accuracy(self.store.paths))
+            yield from self._loop_metrics(self.store.paths)
+
+    def _loop_metrics(self, paths: StorePaths) -> Iterator[Metric]:
+        text = "Files that have been set aside"
+        yield _gauge("damaged_files", text, [], [((), len(paths.damaged_files()))])
+        if self.log:
+            text = "How long the oldest closed attribution window has waited to be joined"
+            yield _gauge("join_lag_seconds", text, [], [((), join_lag(paths))])
 
     def _worker_metrics(self, workers: list[Heartbeat]) -> Iterator[Metric]:
         yield _gauge("workers", "Live serving workers of all replicas", [], [((), len(workers))])
         stopped = sum(bool(worker.statistics.logging_problem) for worker in workers)
         text = "Workers that cannot write impressions"
-        yield _gauge("logging_stopped", text, [], [((), max(stopped, self.logging_stopped))])
+        own = bool(self.log and self.log.problem)
+        yield _gauge("logging_stopped", text, [], [((), max(stopped, own))])
+        if (share := logged_share(workers)) is not None:
+            yield _gauge("logged_share", "The share of requests being logged", [], [((), share)])
         gaps = [
             ((c.role, c.version, c.active), c.mean_absolute_difference)
             for c in comparisons(workers)
@@ -120,7 +143,12 @@ class MetricsPage(Collector):
         yield _gauge("trial_score_difference", text, ["role", "version", "active"], gaps)
         fields = measure_drift(self.active, workers).fields if self.active else []
         text = "Population stability index against the training rows"
-        yield _gauge("drift_psi", text, ["field"], [((f.name,), f.psi) for f in fields])
+        yield _gauge(
+            "drift_psi",
+            text,
+            ["field"],
+            [((f.name,), f.psi) for f in fields if f.state != "too_few"],
+        )
 
     @staticmethod
     def _job_metrics(jobs: Jobs) -> Iterator[Metric]:

@@ -7,6 +7,7 @@ import msgspec
 import numpy as np
 
 from model_store.common.compiled import ByteMatrix, Counts, Doubles, kernel
+from model_store.common.failures import Failures
 from model_store.features.cells.values import UNSEEN
 from model_store.registry.heartbeats import Traffic
 
@@ -49,7 +50,8 @@ def count_records(
 class Tally:
     """The event loop writes; other threads only add to keys of their own, and take snapshots."""
 
-    def __init__(self) -> None:
+    def __init__(self, failures: Failures) -> None:
+        self._failures = failures
         self.counters: defaultdict[Key, float] = defaultdict(float)
         self.latency: defaultdict[str, Histogram] = defaultdict(lambda: Histogram(SECONDS))
         self.batch_records = Histogram(RECORDS)
@@ -101,6 +103,9 @@ class Tally:
         ]
         series += [(("stage_seconds", stage), [n]) for stage, n in self.stage_seconds.items()]
         series += [(("score", role), n[0].tolist()) for role, n in self._by_score.copy().items()]
+        series += [
+            (("background_failures", task), [n]) for task, n in dict(self._failures.counts).items()
+        ]
         series.append((("batch_records",), self.batch_records.counts))
         for names, counts in self._by_field.copy().items():
             for name, row in zip(names, counts.tolist(), strict=True):

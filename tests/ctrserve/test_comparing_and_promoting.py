@@ -7,7 +7,7 @@ from benchmarks.common.days import synthetic_day
 from model_store.common.errors import UserError
 from model_store.registry.store import Store
 from model_store.registry.summaries import summarise_versions
-from tests.helpers import ctrserve, evaluate, run_here, train, write_parquet
+from tests.helpers import ctrserve, evaluate, overwrite, run_here, train, write_parquet
 from training.synthetic import shop
 
 
@@ -96,7 +96,7 @@ def test_promotion_refuses_a_suspect_log_and_a_damaged_bundle(staging, store, tm
     with pytest.raises(UserError, match="suspect: the labels look shuffled"):
         promote(staging, store, "v2", "--gate", bad)
     copy = shutil.copytree(staging, tmp_path / "copy")
-    (copy / "versions/v2/embeddings.npy").write_bytes(b"x")
+    overwrite(copy / "versions/v2/embeddings.npy", b"x")
     with pytest.raises(UserError, match="damaged"):
         promote(copy, store, "v2")
     assert store.versions() == ["v1", "v2"]

@@ -1,5 +1,3 @@
-import json
-import os
 import time
 
 import numpy as np
@@ -10,22 +8,9 @@ from harness.processes import wait_for
 from harness.server import Server
 from model_store.feedback.joined import read_joined
 from model_store.feedback.settings import LoopSettings
-from tests.helpers import records_of
-from training.feedback.joining import join_closed, prune_log
+from tests.helpers import FEEDBACK_KEY, LOGGING, exported, feedback, records_of
+from training.feedback.upkeep import join_closed, prune_log
 from training.synthetic import shop
-
-LOGGING = {"log_impressions": True, "feedback_key": "key"}
-
-
-KEY = {"Authorization": "Bearer key"}
-
-
-def feedback(server, **body):
-    return server.client.post("/feedback", json=body, headers=KEY).raise_for_status().json()
-
-
-def exported(server):
-    return [json.loads(line) for line in server.admin.get("/feedback/export").text.splitlines()]
 
 
 def test_labels_are_right_in_any_order_on_any_replica_and_after_a_kill(store, records):
@@ -38,7 +23,9 @@ def test_labels_are_right_in_any_order_on_any_replica_and_after_a_kill(store, re
             first.admin.post(f"{first.url}/feedback", json={"request_id": one}).status_code == 401
         )
         assert (
-            first.client.post("/feedback", json={"request_id": "../x"}, headers=KEY).status_code
+            first.client.post(
+                "/feedback", json={"request_id": "../x"}, headers=FEEDBACK_KEY
+            ).status_code
             == 422
         )
         feedback(second, request_id=one, clicked=[1])
@@ -47,7 +34,7 @@ def test_labels_are_right_in_any_order_on_any_replica_and_after_a_kill(store, re
             feedback(
                 second,
                 events=[
-                    {"request_id": one, "shown": [1, 99]},
+                    {"request_id": one, "shown": [1]},
                     {"request_id": two, "clicked": [4, 4]},
                 ],
             )["accepted"]
@@ -58,8 +45,8 @@ def test_labels_are_right_in_any_order_on_any_replica_and_after_a_kill(store, re
         path.write_bytes(
             path.read_bytes() + path.read_bytes()[:40]
         )  # A write that the kill cut short
-    assert not join_closed(files, settings, time.time() + settings.attribution_seconds - 10)
-    assert join_closed(files, settings, time.time() + 2 * settings.attribution_seconds)
+    assert not join_closed(store, time.time() + 1790)
+    assert join_closed(store, time.time() + 3600)
     with Server(store.root) as server:
         rows = exported(server)
     assert [(row["page"], row["slot"], row["_clicked"]) for row in rows] == [
@@ -68,17 +55,11 @@ def test_labels_are_right_in_any_order_on_any_replica_and_after_a_kill(store, re
         ("a", 2, 0),
         ("b", 4, 1),
     ]
-    assert rows[0].keys() == {*candidates[0], "page", "_clicked", "_time"}
+    assert rows[0].keys() == {*candidates[0], "page", "_clicked", "_time", "_request_id"}
     assert files.log.stat().st_mode & 0o777 == 0o700
 
-    prune_log(
-        files,
-        settings.model_copy(
-            update={"log_max_mb": sum(map(os.path.getsize, files.joined.iterdir())) / 2**20}
-        ),
-        time.time() + 7200,
-    )
-    assert not list(files.requests.iterdir())
+    prune_log(files, LoopSettings(log_max_mb=1e-6), time.time() + 7200)
+    assert not files.requests_files() + files.closed_files()
     assert sum(map(len, read_joined(files))) == 4
     prune_log(files, settings, time.time() + 31 * 86400)
     assert not [path for path in files.log.rglob("*") if path.is_file()]

@@ -14,7 +14,7 @@ from model_store.registry.heartbeats import live_workers
 from model_store.registry.jobs import Jobs, RetrainRequest
 from model_store.registry.rollout import Rollout
 from model_store.registry.schedule import Schedule
-from tests.helpers import ctrserve, run_here
+from tests.helpers import ctrserve, overwrite, run_here
 
 NEW = {"from_a_later_release": {"nested": [1, "two"]}}
 # Their keys are users' names, or a network's own settings.
@@ -49,7 +49,7 @@ def extend_bundle(path):
     extend(path / file_names.MANIFEST)
     manifest = json.loads((path / file_names.MANIFEST).read_text())
     manifest["checksums"][file_names.SCHEMA] = checksum(path / file_names.SCHEMA)
-    (path / file_names.MANIFEST).write_text(json.dumps(manifest))
+    overwrite(path / file_names.MANIFEST, json.dumps(manifest))
 
 
 def test_a_store_with_new_keys_serves_swaps_and_retrains(store, records, expected, next_day):
@@ -84,7 +84,7 @@ def test_a_model_that_only_a_later_release_can_train_still_serves(
     manifest = json.loads(path.read_text())
     manifest["recipe"]["model"] = "of_the_future"
     manifest["details"] = {"in": "another form"}
-    path.write_text(json.dumps(manifest))
+    overwrite(path, json.dumps(manifest))
     with Server(store.root) as server:
         assert server.scores(records) == pytest.approx(expected["v1"], abs=1e-6)
         assert "damaged" not in server.admin.get("/models").text

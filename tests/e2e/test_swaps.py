@@ -14,7 +14,7 @@ from harness.redis_servers import Redis
 from harness.server import Server
 from model_store.bundle import file_names
 from model_store.common.errors import Conflict
-from tests.helpers import copy_version, ctrserve, request_bytes
+from tests.helpers import copy_version, ctrserve, overwrite, request_bytes
 
 
 @contextmanager
@@ -98,17 +98,18 @@ def test_the_command_line_reaches_servers_and_the_choice_survives_a_restart(stor
 
 def test_damaged_bundles_are_refused_while_the_old_one_serves(store, records):
     def edit_manifest(path, **changes):
-        (path / file_names.MANIFEST).write_text(
-            json.dumps(json.loads((path / file_names.MANIFEST).read_text()) | changes)
+        overwrite(
+            path / file_names.MANIFEST,
+            json.dumps(json.loads((path / file_names.MANIFEST).read_text()) | changes),
         )
 
     damages = {
-        "embeddings.npy is damaged": lambda path: (path / file_names.EMBEDDINGS).write_bytes(b"x"),
+        "embeddings.npy is damaged": lambda path: overwrite(path / file_names.EMBEDDINGS, b"x"),
         "model.onnx cannot be read": lambda path: (path / file_names.GRAPH).unlink(),
         "probe records": lambda path: edit_manifest(path, calibration={"scale": 2, "shift": 0}),
         "format 99": lambda path: edit_manifest(path, format=99),
-        "manifest or schema cannot be read": lambda path: (path / file_names.MANIFEST).write_text(
-            "{"
+        "manifest or schema cannot be read": lambda path: overwrite(
+            path / file_names.MANIFEST, "{"
         ),
     }
     with Server(store.root) as server:

@@ -9,7 +9,7 @@ import pytest
 
 from harness.processes import wait_for
 from harness.server import Server
-from model_store.features.requests import encode_records
+from model_store.features.requests.json import encode_records
 from model_store.registry.store import Store
 from model_store.scoring.scorer import Scorer, to_probabilities
 from tests.helpers import ctrserve, score, write_json_lines
@@ -73,6 +73,7 @@ def test_it_serves_and_joins_its_pending_feedback(store, released):
         assert server.client.get("/metrics").is_success
     for row, record in zip(rows, wanted, strict=True):
         assert row.pop("_time")
+        assert row.pop("_request_id")
         assert row.pop("_clicked") == record.pop("click")
         assert row == record | {"site": "shop"}
 

@@ -14,12 +14,18 @@ from model_store.common.names import fold_name
 from model_store.common.text import format_time
 from model_store.features.schema import Schema
 from model_store.recipe import Recipe
+from training.common.metrics import FEWEST_CLICKS
 from training.common.outcomes import Outcomes, join_outcomes
 from training.data.inference.roles import decide_roles, format_roles
 from training.data.labels import read_event_times, read_outcomes
 from training.data.log import Log
 from training.history.profile import Profile
-from training.history.row_hashes import HashedRows, content_hashes, repeat_share
+from training.history.row_hashes import (
+    Contents,
+    HashedRows,
+    copied_share,
+    repeat_share,
+)
 from training.history.split import find_strays
 from training.readers import read_batches
 
@@ -45,6 +51,13 @@ class Inputs:
         return files
 
 
+def _heaviest_share(outcomes: Outcomes) -> float:
+    """The most that one row has of the clicks or of the impressions, beyond an equal share."""
+    amounts = (outcomes.weights, (outcomes.weights * outcomes.labels)[outcomes.labels > 0])
+    shares = [each.max() / each.sum() - 1 / len(each) for each in amounts if each.any()]
+    return float(max(shares, default=0)) if min(outcomes.class_rows) >= FEWEST_CLICKS else 0.0
+
+
 @dataclass
 class Intake:
     log: Log
@@ -61,7 +74,12 @@ class Intake:
         outcomes = self.outcomes.take(rows).before_sampling(negative_rate)
         contents, clicked = self.hashed.timed_contents[rows], outcomes.labels > 0
         repeated = repeat_share(contents[clicked]) - repeat_share(contents[~clicked])
-        profile = Profile(click_rate=outcomes.click_rate, repeated_clicks=repeated)
+        profile = Profile(
+            click_rate=outcomes.click_rate,
+            repeated_clicks=repeated,
+            copied_rows=copied_share(contents),
+            heaviest_row=_heaviest_share(outcomes),
+        )
         if self.times is not None:
             times = self.times[rows]
             if (moments := len(np.unique(times))) >= _FEWEST_MOMENTS:
@@ -74,9 +92,11 @@ class Intake:
         return float(self.times[rows].min()), float(self.times[rows].max())
 
 
-def hash_rows(log: Log, columns: list[str], labels: Doubles, times: Doubles | None) -> HashedRows:
-    contents = log.map(lambda batch, rows: content_hashes(batch, columns, labels[rows]))
-    return HashedRows(np.concatenate(list(contents)), times)
+def hash_rows(
+    log: Log, columns: list[str], labels: Doubles, time: str | None, times: Doubles | None
+) -> HashedRows:
+    pieces = log.map(lambda batch, rows: Contents.of(batch, columns, labels[rows], time))
+    return HashedRows(Contents.join(pieces), times)
 
 
 def _without_strays(times: Doubles, column: str) -> tuple[Doubles, list[str]]:
@@ -105,7 +125,7 @@ def take_in(log: Log, schema: Schema, recipe: Recipe, hashed_columns: list[str] 
     columns = hashed_columns or []
     if 2 * sum(map(log.has, columns)) <= len(columns):  # Not that lineage's kind of log
         columns = sorted(fold_name(field.name) for field in schema.fields)
-    hashed = hash_rows(log, columns, outcomes.labels, given_times)
+    hashed = hash_rows(log, columns, outcomes.labels, schema.time, given_times)
     return Intake(log, schema, outcomes, columns, hashed, times, notes)
 
 

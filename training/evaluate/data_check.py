@@ -21,6 +21,9 @@ _SIGNIFICANT = 3.5  # Standard errors
 # A share that falls this many times over has vanished, however small it was.
 _VANISHED = 50
 _REPEATED_CLICKS = 0.25
+_COPIED_ROWS = 0.05
+_HEAVIEST_ROW = 0.1
+_SHORTFALL = 0.3
 _EVERY_VIEW = 0.98
 _FEWER_VIEWS = 0.8
 _VOLUME_FACTOR = 8
@@ -88,11 +91,40 @@ def _check_click_rate(now: Measured, earlier: list[Profile], version: str) -> It
 
 def _check_repeats(now: Measured, earlier: list[Profile]) -> Iterator[Finding]:
     """Where the click rate varies much from day to day, this still finds clicks logged twice."""
-    usual = max([0.0, *(each.repeated_clicks for each in earlier)])
-    if (repeated := now.profile.repeated_clicks) > usual + _REPEATED_CLICKS:
+    profile = now.profile
+    usual_clicks = max([0.0, *(each.repeated_clicks for each in earlier)])
+    usual_rows = max([0.0, *(each.copied_rows for each in earlier)])
+    if profile.repeated_clicks > usual_clicks + _REPEATED_CLICKS:
         yield Finding(
             check="click_rate",
-            message=f"{repeated:.0%} of its clicks are copies, as when clicks are logged twice",
+            message=f"{profile.repeated_clicks:.0%} of its clicks are copies, as when clicks are "
+            "logged twice",
+        )
+    elif profile.copied_rows > 1.5 * usual_rows + _COPIED_ROWS:
+        yield Finding(
+            check="copies",
+            message=f"at least {profile.copied_rows:.0%} of its rows are copies, as when a file is "
+            "included twice",
+        )
+
+
+def _check_heaviest(now: Profile, earlier: list[Profile]) -> Iterator[Finding]:
+    usual = max([0.0, *(each.heaviest_row for each in earlier)])
+    if now.heaviest_row > max(_HEAVIEST_ROW, 4 * usual):
+        yield Finding(
+            check="outlier",
+            message=f"one row holds {now.heaviest_row:.0%} of its clicks or impressions, as a "
+            "bot's would",
+        )
+
+
+def _check_stretches(now: Measured, earlier: list[Profile]) -> Iterator[Finding]:
+    usual = max([0.0, *(each.shortfall or 0 for each in earlier)])
+    if (worst := now.worst_stretch) and worst.shortfall > usual + _SHORTFALL:
+        yield Finding(
+            check="click_rate",
+            message=f"from {format_time(worst.first_time)} to {format_time(worst.last_time)} it "
+            f"has only {worst.ratio:.0%} of the clicks that the rest of it suggests",
         )
 
 
@@ -168,13 +200,6 @@ def _check_field(
                 f"has values never seen before in {now.unseen:.0%} of rows, against "
                 f"{unseen.middle:.0%} before, as when ids are spelt another way",
             )
-    commonest = _Usual(each.commonest for each in earlier)
-    if now.commonest is not None and has_risen(now.commonest, commonest, _COMMONEST):
-        return finding(
-            "distribution",
-            f"has much the same value in {now.commonest:.0%} of rows, against "
-            f"{commonest.middle:.0%} before",
-        )
     ranks = _Usual(each.rank for each in earlier)
     if (
         now.rank is not None
@@ -184,6 +209,13 @@ def _check_field(
         size = "larger" if now.rank > ranks.middle else "smaller"
         return finding(
             "distribution", f"has far {size} values than before, as when its unit changes"
+        )
+    commonest = _Usual(each.commonest for each in earlier)
+    if now.commonest is not None and has_risen(now.commonest, commonest, _COMMONEST):
+        return finding(
+            "distribution",
+            f"has much the same value in {now.commonest:.0%} of rows, against "
+            f"{commonest.middle:.0%} before",
         )
     return None
 
@@ -233,6 +265,8 @@ def check_log(now: Measured, earlier: list[Profile], scorer: Scorer) -> list[Fin
         *_check_click_rate(now, earlier, scorer.version),
         *_check_repeats(now, earlier),
         *_check_views(now, earlier),
+        *_check_stretches(now, earlier),
+        *_check_heaviest(now.profile, earlier),
         *_check_volume(now.profile, earlier),
     ]
     in_training = profile_training_rows(scorer)

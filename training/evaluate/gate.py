@@ -151,7 +151,7 @@ class Gate:
         own = weigh(candidate, baseline, outcomes)
         if not own.rows:
             return self.verdict(
-                "undecided", f"{name} has learned every row on which it could be compared"
+                "undecided", f"it or {name} has learned every row on which they could be compared"
             )
         evidence = self.earlier + own + Evidence(looks=1)
         change = LossChange.of(evidence)
@@ -178,7 +178,8 @@ class Gate:
                 else "leaves its rows out"
             )
             step = (
-                f"Check the log and the settings. The next retrain starts from {name}, and {rows}"
+                f"Check the log and the settings. The next retrain starts from {name}, and {rows}. "
+                f"If good logs keep failing, the fault may lie in {name}'s own rows: roll back"
             )
             return verdict("worse", f"{found}. {both}. {step}", keeps_rows=is_slight)
         if doubt := self._doubt(own, evidence, new, active):

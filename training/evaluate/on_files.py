@@ -11,7 +11,7 @@ import numpy as np
 from model_store.bundle.manifest import Metrics
 from model_store.bundle.reader import Bundle
 from model_store.bundle.verdict import Evidence
-from model_store.common.compiled import Doubles, Keys
+from model_store.common.compiled import Doubles
 from model_store.common.errors import UserError
 from model_store.common.names import are_other_outcomes
 from model_store.recipe import Recipe
@@ -24,7 +24,7 @@ from training.data.labels import read_event_times, read_outcomes, schema_for_lab
 from training.data.log import map_in_threads
 from training.evaluate.gate import LossChange, weigh
 from training.history.history import History, learned_by
-from training.history.row_hashes import HashedRows, content_hashes
+from training.history.row_hashes import Contents, HashedRows
 from training.readers import read_batches
 from training.readers.batch import Batch
 
@@ -51,7 +51,7 @@ class Evaluation:
 
 class _Scored(NamedTuple):
     probabilities: Doubles
-    contents: Keys
+    contents: Contents
     times: Doubles | None
 
 
@@ -60,13 +60,14 @@ def _score(scorer: Scorer, batch: Batch, recipe: Recipe, labels: Doubles) -> _Sc
     times = None
     with suppress(UserError):  # Rows without their times can still be scored.
         times = read_event_times(batch, schema) if schema.time else None
-    contents = content_hashes(batch, scorer.bundle.manifest.lineage.hashed_columns, labels)
+    columns = scorer.bundle.manifest.lineage.hashed_columns
+    contents = Contents.of(batch, columns, labels, schema.time)
     return _Scored(scorer.score(encode_batch(scorer.encoder, batch)), contents, times)
 
 
 def _learned(store: Store, bundle: Bundle, pieces: Sequence[_Scored]) -> np.ndarray:
     times = [piece.times for piece in pieces if piece.times is not None]
-    contents = np.concatenate([piece.contents for piece in pieces])
+    contents = Contents.join(piece.contents for piece in pieces)
     rows = HashedRows(contents, np.concatenate(times) if len(times) == len(pieces) else None)
     return learned_by(bundle, History.of(store, bundle), rows)
 

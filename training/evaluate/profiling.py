@@ -16,6 +16,7 @@ from training.common.outcomes import Outcomes
 from training.data.encoding import encode_with_gaps
 from training.data.intake import Intake
 from training.evaluate.scoring import some_of
+from training.evaluate.stretches import Stretch, worst_stretch
 from training.history.profile import FieldProfile, Profile
 from training.readers.batch import Batch
 
@@ -33,6 +34,7 @@ class Measured(NamedTuple):
     sampled_rows: int
     # The standard error of an AUC near 0.5, on the sampled rows
     auc_error: float
+    worst_stretch: Stretch | None
 
 
 def profile_field(field: Field, counts: Doubles, in_training: Doubles) -> FieldProfile:
@@ -114,12 +116,16 @@ def measure_log(scorer: Scorer, intake: Intake, rows: np.ndarray, negative_rate:
     sampled = intake.outcomes.take(chosen).before_sampling(negative_rate)
     predicted = float(np.average(probabilities, weights=sampled.weights))
     times = intake.time_range(rows)
+    stretch = None
+    if intake.times is not None:
+        stretch = worst_stretch(probabilities, sampled, intake.times[chosen])
     used = {fold_name(field.name) for field in intake.schema.fields}
     profile = Profile(
         **intake.profile(rows, negative_rate).model_dump(exclude_unset=True),
         rows=len(every_row.labels),
         seconds=times and times[1] - times[0],
         surprise=logit(every_row.click_rate) - logit(predicted),
+        shortfall=stretch and stretch.shortfall,
         auc=auc(probabilities, sampled),
         own_auc=_own_auc(list(map(np.concatenate, zip(*values, strict=True))), sampled),
         fields={
@@ -132,4 +138,4 @@ def measure_log(scorer: Scorer, intake: Intake, rows: np.ndarray, negative_rate:
         every_row, None if intake.times is None else intake.times[rows]
     )
     auc_error = (sum(1 / max(count, 1) for count in sampled.class_rows) / 12) ** 0.5
-    return Measured(profile, effective_rows, len(probabilities), auc_error)
+    return Measured(profile, effective_rows, len(probabilities), auc_error, stretch)

@@ -17,7 +17,7 @@ from model_store.common.compiled import Doubles
 from model_store.common.errors import UserError
 from model_store.common.files import write_model
 from model_store.features import drift
-from model_store.features.requests import encode_records
+from model_store.features.requests.json import encode_records
 from model_store.scoring.runtime import load_graph
 from model_store.scoring.scorer import Scorer, to_probabilities
 from training.common.metrics import summarise

@@ -1,11 +1,6 @@
-"""Joins logged requests with their feedback, once their attribution window has closed."""
+"""Joins one file of logged requests with its feedback."""
 
-import codecs
-import shutil
-from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -14,138 +9,139 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
+import structlog
 
 from model_store.common.files import replacing
-from model_store.common.names import JOINED_LABEL, JOINED_TIME, fold_name
-from model_store.features.cells.context import merge_context
-from model_store.features.cells.values import LEFT_OUT
+from model_store.features.requests.arrow import ArrowPayload
+from model_store.features.requests.json import JsonPayload
+from model_store.features.requests.payload import Payload
+from model_store.features.requests.tensors import TensorPayload
 from model_store.feedback.joined import JOINED
-from model_store.feedback.request_ids import request_time
+from model_store.feedback.requests_log import read_streams
 from model_store.feedback.roles import SERVED_ROLES
-from model_store.feedback.settings import LoopSettings
-from model_store.registry.paths import FEEDBACK_FOLDER_SECONDS, Span, StorePaths
+from model_store.registry.damage import damaged_path
+from model_store.registry.paths import Span
+from model_store.registry.store import Store
+from training.feedback.as_shown import scores_as_shown
+from training.feedback.event_index import EventIndex, Shown, id_keys
 
-# For feedback that was accepted at the last moment and is still being written.
-_GRACE_SECONDS = 2.0
-_EVENT = msgspec.json.Decoder(tuple[str, list[int], list[int]])
-_ROWS_PER_GROUP = 50_000
+_PAYLOADS: dict[str, type[Payload]] = {
+    kind.format: kind for kind in (JsonPayload, ArrowPayload, TensorPayload)
+}
+_GROUP_ROWS = 20_000
+_GROUP_BYTES = 16 << 20
+_AS_SHOWN = {"probability_as_shown": "", "compared_probability_as_shown": "compared_"}
+_ROW = pa.schema([field for field in JOINED if field.name not in _AS_SHOWN])
+_CONTEXT, _RECORD = map(_ROW.get_field_index, ("context", "record"))
+_log = structlog.get_logger()
 
-
-def _events(paths: StorePaths, span: Span) -> Iterator[tuple[str, list[int], list[int]]]:
-    """The request id, shown and clicked positions of each event on a span's requests."""
-    for path in paths.feedback_files(span):
-        with path.open("rb") as lines:
-            for line in lines:
-                try:
-                    request_id, shown, clicked = _EVENT.decode(line)
-                except msgspec.DecodeError:  # Cut short by a crash, so never acknowledged.
-                    continue
-                if span.writer in request_id and span.first <= request_time(request_id) < span.last:
-                    yield request_id, shown, clicked
+Logged = dict[str, Any]
+Row = tuple[Any, ...]  # With the columns of `_ROW`
 
 
-def _labels(paths: StorePaths, span: Span) -> dict[str, dict[int, bool]]:
-    """Whether each shown position was clicked. A click wins, whatever the order of arrival."""
-    labels: defaultdict[str, dict[int, bool]] = defaultdict(dict)
-    for request_id, shown, clicked in _events(paths, span):
-        known = labels[request_id]
-        labels[request_id] = dict.fromkeys(shown, False) | known | dict.fromkeys(clicked, True)
-    return labels
+def _is_served(table: pa.Table) -> pa.ChunkedArray:
+    return pc.is_in(table["role"], pa.array(SERVED_ROLES))
 
 
-def _logged(requests: Path, wanted: list[str]) -> Iterator[pa.Table]:
-    """The file is IPC streams one after another, of which a crash may have cut the last."""
-    ids = pa.array(wanted, pa.string())
-    with pa.memory_map(str(requests)) as file, suppress(pa.ArrowInvalid, OSError):
-        while wanted and file.tell() < file.size():
-            tables = []
-            start = file.tell()
-            with suppress(pa.ArrowInvalid, OSError):
-                while file.tell() < min(file.size(), start + (16 << 20)):
-                    tables.append(pa.ipc.open_stream(file).read_all())
-            if not tables:
-                return
-            table = pa.concat_tables(tables)
-            yield table.filter(pc.is_in(table["request_id"], ids))
+class _SecondOpinions:
+    """They lie later in the file than their requests."""
+
+    def __init__(self, requests: Path, events: EventIndex) -> None:
+        tables = []
+        for table in filter(None, read_streams(requests, bodies=False)):
+            table = table.filter(pc.invert(_is_served(table)))
+            if found := events.find(table["request_id"].to_pylist()):
+                tables.append(table.take(list(found)))
+        self._table = pa.concat_tables(tables).combine_chunks() if tables else None
+        keys = id_keys(self._table["request_id"].to_pylist() if self._table else [])
+        self._order = np.argsort(keys)
+        self._keys = keys[self._order]
+
+    def find(self, request_ids: list[str]) -> dict[str, Logged]:
+        if not self._table:
+            return {}
+        places = np.searchsorted(self._keys, id_keys(request_ids)).clip(max=len(self._keys) - 1)
+        return {row["request_id"]: row for row in self._table.take(self._order[places]).to_pylist()}
 
 
-def _with_context(context: dict[str, Any], records: list[dict[str, Any]]) -> Iterator[str]:
-    """Each record as JSON, merged with the context as it was for scoring."""
-    members: list[tuple[str, Any]] = []
-    columns: dict[str, int] = {}
-    rows_and_columns = []
-    for row, record in enumerate([context, *records]):
-        for key, value in record.items():
-            if (name := fold_name(key)) not in (JOINED_LABEL, JOINED_TIME):
-                rows_and_columns.append((row, columns.setdefault(name, len(columns))))
-                members.append((key, value))
-    # Where a cell would point into a text, these point into `members`.
-    places = np.full((1 + len(records), len(columns)), -LEFT_OUT)
-    for place, cell in enumerate(rows_and_columns):
-        places[cell] = place
-    for merged in merge_context(places, places, np.array([len(records)]))[0].tolist():
-        yield msgspec.json.encode(dict(members[at] for at in merged if at >= 0)).decode()
+def _rows_of(logged: Logged, shown: Shown, opinion: Logged | None) -> Iterator[Row]:
+    """Each with the whole context."""
+    scores = logged["probabilities"]
+    positions = [at for at in sorted(shown.clicked) if at < len(scores)]
+    payload = _PAYLOADS[logged.get("format", JsonPayload.format)](logged["body"])
+    context, records = payload.as_json(positions)
+    shared = context and context.decode()
+    for at, record in zip(positions, records, strict=True):
+        yield (
+            logged["request_id"],
+            at,
+            logged["time"],
+            shown.clicked[at],
+            shared,
+            record.decode(),
+            msgspec.json.encode(shown.fields[at]) if at in shown.fields else None,
+            logged["version"],
+            logged["role"],
+            scores[at],
+            opinion and opinion["version"],
+            opinion and opinion["role"],
+            opinion and opinion["probabilities"][at],
+        )
 
 
-def _score(logged: dict[str, Any] | None, position: int) -> tuple[Any, ...]:
-    if logged is None:
-        return None, None, None
-    return logged["version"], logged["role"], logged["probabilities"][position]
+def _rows(store: Store, requests: Path, events: EventIndex) -> Iterator[Row]:
+    """A request or a stream that cannot be read is set aside, and the rest goes on."""
+    second_opinions = _SecondOpinions(requests, events)
+    for table in read_streams(requests):
+        if table is None:
+            _set_aside(store, requests, "", b"", "a part of the file cannot be read")
+            continue
+        request_ids = table["request_id"].to_pylist()
+        found = events.find(request_ids)
+        opinions = second_opinions.find([request_ids[at] for at in found])
+        chosen = table.take(pa.array(list(found), pa.int64())).to_pylist()
+        for logged, places in zip(chosen, found.values(), strict=True):
+            request_id = logged["request_id"]
+            try:
+                if logged["role"] in SERVED_ROLES:
+                    yield from _rows_of(logged, events.shown(places), opinions.get(request_id))
+            except Exception as error:  # Its text may quote a feature value.
+                _set_aside(store, requests, request_id, logged["body"], type(error).__name__)
 
 
-def _joined_rows(requests: Path, labels: dict[str, dict[int, bool]]) -> Iterator[tuple[Any, ...]]:
-    second_opinions = {
-        row["request_id"]: row
-        for table in _logged(requests, list(labels))
-        for row in table.filter(pc.is_null(table["body"])).to_pylist()
-    }
-    for table in _logged(requests, list(labels)):
-        for row in table.to_pylist():
-            if row["role"] not in SERVED_ROLES:
-                continue
-            request = msgspec.json.decode(row["body"].removeprefix(codecs.BOM_UTF8))
-            request_id = row["request_id"]
-            clicked = labels[request_id]
-            shown = [at for at in sorted(clicked) if at < len(row["probabilities"])]
-            records = _with_context(
-                request.get("context") or {}, [request["records"][at] for at in shown]
-            )
-            for at, record in zip(shown, records, strict=True):
-                scores = *_score(row, at), *_score(second_opinions.get(request_id), at)
-                yield request_id, at, row["time"], record, clicked[at], *scores
+def _set_aside(store: Store, requests: Path, request_id: str, body: bytes, cause: str) -> None:
+    kept = damaged_path(store.paths, requests, f".{request_id or 'part'}")
+    kept.write_bytes(body)
+    _log.error("left a logged request out of the join", kept=str(kept), cause=cause)
 
 
-def join_closed(paths: StorePaths, settings: LoopSettings, now: float) -> int:
-    """Returns how many files were joined."""
-    count = 0
-    for requests in paths.requests_files():
-        span = Span.of(requests)
-        closes = span.last + settings.attribution_seconds + _GRACE_SECONDS
-        if closes < now and not paths.joined_file(span).exists():
-            rows = _joined_rows(requests, _labels(paths, span))
-            with (
-                replacing(paths.joined_file(span)) as file,
-                pq.ParquetWriter(file, JOINED, compression="zstd") as writer,
-            ):
-                while group := list(islice(rows, _ROWS_PER_GROUP)):
-                    writer.write(pa.table(list(map(list, zip(*group, strict=True))), JOINED))
-            count += 1
-    return count
+def _groups(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    """Of bounded size, with each context only once."""
+    group: list[Row] = []
+    size = 0
+    for row in rows:
+        if row[_CONTEXT] and group and group[-1][0] == row[0]:
+            row = (*row[:_CONTEXT], None, *row[_CONTEXT + 1 :])
+        group.append(row)
+        size += len(row[_CONTEXT] or "") + len(row[_RECORD])
+        if len(group) >= _GROUP_ROWS or size >= _GROUP_BYTES:
+            yield group
+            group = []
+            size = 0
+    if group:
+        yield group
 
 
-def prune_log(paths: StorePaths, settings: LoopSettings, now: float) -> None:
-    """Over the size limit, requests already joined go first, then the oldest of the rest."""
-    requests, joined = paths.requests_files(), paths.joined_files()
-    done = {path.stem for path in joined}
-    waiting = [path for path in requests if path.stem not in done]
-    needed = min([now - settings.attribution_seconds, *(Span.of(path).first for path in waiting)])
-    for folder, first in paths.feedback_folders().items():
-        if first + 2 * FEEDBACK_FOLDER_SECONDS < needed:
-            shutil.rmtree(folder)
-    order = [path for path in requests if path.stem in done] + joined + waiting
-    sizes = {path: path.stat().st_size for path in [*order, *paths.feedback.glob("*/*")]}
-    excess = sum(sizes.values()) - settings.log_max_mb * 2**20
-    for path in order:
-        if excess > 0 or Span.of(path).last < now - settings.log_max_days * 86400:
-            path.unlink()
-            excess -= sizes[path]
+def join_file(store: Store, requests: Path) -> None:
+    """The file must take no more feedback."""
+    span = Span.of(requests)
+    with (
+        EventIndex(store.paths, span) as events,
+        replacing(store.paths.joined_file(span)) as file,
+        pq.ParquetWriter(file, JOINED, compression="zstd", write_page_checksum=True) as writer,
+    ):
+        for group in _groups(_rows(store, requests, events)) if events else ():
+            table = pa.table(list(zip(*group, strict=True)), schema=_ROW)
+            for name, prefix in _AS_SHOWN.items():
+                table = table.append_column(name, scores_as_shown(store, table, prefix))
+            writer.write(table.select(JOINED.names))

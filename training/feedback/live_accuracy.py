@@ -13,7 +13,7 @@ from training.common import metrics
 from training.common.outcomes import Outcomes
 
 _MAX_ROWS = 500_000
-_SCORES = ["version", "role", "probability"]
+_SCORES = ["version", "role", "probability_as_shown"]
 
 
 def _accuracy(version: str, role: str, probabilities: np.ndarray, clicked: np.ndarray) -> Accuracy:
@@ -32,6 +32,7 @@ def _accuracy(version: str, role: str, probabilities: np.ndarray, clicked: np.nd
         logloss=estimates["logloss"],
         auc=estimates.get("auc"),
         predicted_over_observed=estimates.get("predicted_over_observed"),
+        too_few=summary["too_few"],
         reliability=metrics.reliability(probabilities, outcomes),
     )
 
@@ -47,6 +48,8 @@ def measure_accuracy(paths: StorePaths, since: float) -> LiveAccuracy:
     live = LiveAccuracy(updated=datetime.now(UTC))
     if tables:
         table = pa.concat_tables(tables)
+        live.lacking_fields = table["probability_as_shown"].null_count
+        table = table.drop_null()
         for pair in (
             table.group_by(["version", "role"], use_threads=False).aggregate([]).to_pylist()
         ):
@@ -57,7 +60,7 @@ def measure_accuracy(paths: StorePaths, since: float) -> LiveAccuracy:
                 _accuracy(
                     pair["version"],
                     pair["role"],
-                    rows["probability"].to_numpy(),
+                    rows["probability_as_shown"].to_numpy(),
                     rows["clicked"].to_numpy(),
                 )
             )

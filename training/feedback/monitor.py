@@ -1,23 +1,22 @@
 """Runs beside a logging service: joins feedback, measures accuracy and keeps the schedule."""
 
-import os
 import time
 from itertools import accumulate
 
-import structlog
-
-from model_store.common.errors import UserError
+from model_store.common.failures import Failures
 from model_store.common.files import write_model
 from model_store.feedback.joined import read_joined
-from model_store.feedback.settings import LoopSettings
+from model_store.feedback.settings import LoopSettings, read_window
 from model_store.registry.jobs import Jobs, RetrainRequest
 from model_store.registry.schedule import read_schedule
 from model_store.registry.store import Store
-from training.feedback.joining import join_closed, prune_log
 from training.feedback.live_accuracy import measure_accuracy
+from training.feedback.upkeep import join_closed, prune_log
+
+_LONGEST_SLEEP_SECONDS = 30
 
 
-def keep_schedule(store: Store, settings: LoopSettings, now: float) -> None:
+def keep_schedule(store: Store, now: float) -> None:
     """Queue a retrain once the interval has passed and enough new rows have come."""
     if not (schedule := read_schedule(store.paths)):
         return
@@ -27,33 +26,43 @@ def keep_schedule(store: Store, settings: LoopSettings, now: float) -> None:
     due = max(last, store.paths.schedule.stat().st_mtime) + schedule.every_seconds
     if now < due or any(job.is_open for job in earlier):
         return
-    fresh = read_joined(store.paths, last - settings.attribution_seconds, ["time"])
+    fresh = read_joined(store.paths, last - read_window(store.paths), ["time"])
     if any(total >= schedule.min_new_rows for total in accumulate(map(len, fresh))):
         job = jobs.submit(RetrainRequest.stored(schedule.request))
         store.audit("retrain", actor="schedule", job=job.job_id, request=job.request)
 
 
+class _Monitor:
+    def __init__(self, store: Store, settings: LoopSettings) -> None:
+        self._store = store
+        self._settings = settings
+        self._measured = 0.0
+
+    def join(self, now: float) -> None:
+        if join_closed(self._store, now):
+            self._measured = 0.0
+
+    def prune(self, now: float) -> None:
+        prune_log(self._store.paths, self._settings, now)
+
+    def measure(self, now: float) -> None:
+        paths, seconds = self._store.paths, self._settings.monitor_seconds
+        if abs(now - self._measured) > seconds / 10:
+            since = now - read_window(paths) - seconds
+            write_model(paths.live_accuracy, measure_accuracy(paths, since))
+            self._measured = now
+
+    def schedule(self, now: float) -> None:
+        keep_schedule(self._store, now)
+
+
 def run_monitor(store: Store, settings: LoopSettings) -> None:
     """One replica's monitor works at a time; the others wait to take over."""
-    os.nice(10)
-    paths = store.paths
-    measured = 0.0
-    problem = ""
+    monitor = _Monitor(store, settings)
+    failures = Failures()
     with store.lock("monitor"):
         while True:
-            now = time.time()
-            try:
-                prune_log(paths, settings, now)
-                if (
-                    join_closed(paths, settings, now)
-                    or now - measured > settings.monitor_seconds / 10
-                ):
-                    since = now - settings.attribution_seconds - settings.monitor_seconds
-                    write_model(paths.live_accuracy, measure_accuracy(paths, since), durable=False)
-                    measured = now
-                keep_schedule(store, settings, now)
-            except (OSError, UserError) as error:
-                if str(error) != problem:
-                    problem = str(error)
-                    structlog.get_logger().error("the monitor failed", cause=problem)
-            time.sleep(min(max(settings.attribution_seconds / 20, 0.5), 30))
+            for step in (monitor.join, monitor.prune, monitor.measure, monitor.schedule):
+                with failures.caught(f"the monitor's {step.__name__}"):
+                    step(time.time())
+            time.sleep(min(max(read_window(store.paths) / 20, 0.5), _LONGEST_SLEEP_SECONDS))

@@ -1,8 +1,10 @@
 """Knowing a row again, in any file and format."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -51,22 +53,52 @@ def repeat_share(keys: Keys) -> float:
     return float((np.diff(np.sort(keys)) == 0).sum() / max(len(keys), 1))
 
 
+def copied_share(keys: Keys) -> float:
+    """The share of rows that are copies beyond what chance can explain.
+
+    Rows that repeat by chance, at any mix of rates, leave no peak in how many come once, twice and
+    so on. Rows that were logged or sent twice do.
+    """
+    often = np.bincount(np.unique(keys, return_counts=True)[1], minlength=6)
+    times = np.arange(2, 5)
+    by_chance = np.sqrt((times + 1) / times * (often[times - 1] + 1) * (often[times + 1] + 1))
+    excess = np.maximum(often[times] - by_chance - 3 * np.sqrt(often[times]), 0)
+    return float(excess @ (times - 1) / max(len(keys), 1))
+
+
+class Contents(NamedTuple):
+    hashes: Keys  # From `content_hashes`
+    # The same without the event time, whose spelling may change
+    untimed: Keys
+
+    @classmethod
+    def of(cls, batch: Batch, columns: list[str], labels: Doubles, time: str | None) -> "Contents":
+        hashes = content_hashes(batch, columns, labels)
+        if not time or fold_name(time) not in columns:
+            return cls(hashes, hashes)
+        return cls(hashes, hashes - content_hashes(batch, [time], np.zeros(len(labels))))
+
+    @classmethod
+    def join(cls, pieces: Iterable["Contents"]) -> "Contents":
+        return cls._make(map(np.concatenate, zip(*pieces, strict=True)))
+
+
 @dataclass
 class HashedRows:
-    contents: Keys  # From `content_hashes`
+    contents: Contents
     times: Doubles | None
 
     @cached_property
     def hashes(self) -> Keys:
         """These decide the split of a log without times."""
-        return row_hashes(self.contents)
+        return row_hashes(self.contents.hashes)
 
     @property
     def timed_contents(self) -> Keys:
         """With the event time mixed in, which need not be a field."""
         if self.times is None:
-            return self.contents
-        return self.contents + _scramble(np.round(self.times, 3).view(np.uint64))
+            return self.contents.hashes
+        return self.contents.untimed + _scramble(np.round(self.times, 3).view(np.uint64))
 
     @cached_property
     def ids(self) -> Keys:
@@ -80,7 +112,7 @@ class HashedRows:
 
     @cached_property
     def _repeat_share(self) -> float:
-        return repeat_share(self.contents)
+        return repeat_share(self.contents.hashes)
 
     def shared_with(self, earlier_ids: Keys) -> np.ndarray:
         """The rows that an earlier log had too.

@@ -59,7 +59,9 @@ class _Retraining:
         self._store = jobs.store
         self._id = job_id
         self._holding = holding
-        self._request = RetrainRequest.stored(jobs.get(job_id).request)
+        job = jobs.get(job_id)
+        self._request = RetrainRequest.stored(job.request)
+        self._accepts = job.accepts
         self._progress = _JobProgress(jobs, job_id)
         self._notes: list[str] = []
 
@@ -118,7 +120,9 @@ class _Retraining:
         with self._store.lock("rollout"):
             start = find_start(self._store, active, recipe)
             self._hold(start.rows_from.version)
-        plan = Planner(self._store, self._request, recipe, intake, active, start).plan()
+        plan = Planner(
+            self._store, self._request, recipe, intake, active, start, self._accepts
+        ).plan()
         self._notes = plan.check.notes
         for note in plan.check.notes[len(intake.notes) :]:
             self._progress.say(note)

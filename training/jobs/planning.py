@@ -24,7 +24,7 @@ from training.evaluate.profiling import measure_log
 from training.evaluate.scoring import score_rows, some_of
 from training.history.history import History, learned_by
 from training.history.split import RESERVED
-from training.history.suspects import find_suspects
+from training.history.suspects import find_suspects, held_rows
 from training.jobs.start import Start, fits_weights_of, trains_alike
 
 _SAME_END_SECONDS = 600
@@ -62,7 +62,10 @@ class Planner:
         intake: Intake,
         active: Bundle,
         start: Start,
+        accepts: str | None,
     ) -> None:
+        """`accepts` is the job whose suspect log a person has accepted, if any."""
+        self._accepts = accepts
         self._store = store
         self._request = request
         self._recipe = recipe
@@ -97,6 +100,10 @@ class Planner:
             self._go_on(known, plan)
         retrain.accepted = list(dict.fromkeys(finding.check for finding in self._check.findings))
         gate.doubts_labels = "signal" in retrain.accepted
+        if "copies" in retrain.accepted:  # A copy of a training row would flatter the new version.
+            contents = intake.hashed.timed_contents
+            _, which, counts = np.unique(contents, return_inverse=True, return_counts=True)
+            plan.unlearned &= counts[which] == 1
         if "late" in retrain.accepted and not history:
             plan.unlearned = plan.checked  # Its times were all that said that these were learned.
         return plan
@@ -104,12 +111,18 @@ class Planner:
     def _find_known(self) -> np.ndarray:
         """The rows that the lineage has had already."""
         hashed = self._intake.hashed
-        if hashed.fingerprint == self._start.rows_from.manifest.fingerprint:
-            return ~self._nothing
-        return self._history.knows(hashed) if self._history else self._nothing
+        if self._history:
+            return self._history.knows(hashed)
+        return self._nothing | (hashed.fingerprint == self._start.rows_from.manifest.fingerprint)
 
     def _find_suspect(self, known: np.ndarray, plan: Plan) -> np.ndarray:
         """The rows of earlier suspect logs. A log with nothing else is checked again instead."""
+        if self._accepts:
+            plan.accepted_file = self._store.paths.suspect(self._accepts)
+            held = held_rows(
+                self._store, self._accepts, self._intake.hashed, self._request.feedback
+            )
+            return np.asarray(~held & ~known)
         found = find_suspects(self._store, self._intake.hashed, self._request.feedback)
         suspect = reduce(np.logical_or, found.values(), self._nothing) & ~known
         if self._request.accept and found:

@@ -4,10 +4,11 @@ import time
 from pathlib import Path
 
 from model_store.bundle.reader import Bundle
-from model_store.common.errors import UserError
+from model_store.common.errors import UserError, quoted
 from model_store.common.input_files import files_within
 from model_store.common.names import fold_name
-from model_store.feedback.joined import training_lines
+from model_store.feedback.joined import read_joined
+from model_store.feedback.training_lines import training_lines
 from model_store.recipe import Recipe, recipe_of
 from model_store.registry.jobs import RetrainRequest, dataset_path
 from model_store.registry.store import Store
@@ -40,13 +41,23 @@ def recipe_for(request: RetrainRequest, base: Bundle | None) -> Recipe:
 def _write_feedback(
     request: RetrainRequest, recipe: Recipe, base: Bundle | None, store: Store, path: Path
 ) -> None:
-    keys = None
+    keys: set[str] = set()
     if base:
         named = [*(field.name for field in base.schema.fields), *recipe.columns, recipe.group or ""]
         keys = set(map(fold_name, named))
+    required = set(map(fold_name, recipe.training_only))
+    keys |= required
     since = time.time() - request.last_seconds if request.last_seconds else 0
     with path.open("wb") as file:
-        file.writelines(training_lines(store.paths, since, keys))
+        file.writelines(
+            training_lines(store.paths, since, keys, other_keys=not base, required=required)
+        )
+    if not path.stat().st_size and required and any(read_joined(store.paths, since, ["time"])):
+        names = " and ".join(map(quoted, sorted(required)))
+        raise UserError(
+            f"The model is trained with {names}, which no joined row has. Send it in the `fields` "
+            "of feedback."
+        )
     if not path.stat().st_size:
         raise UserError(
             "There is no joined feedback yet: no attribution window has closed on a shown record."

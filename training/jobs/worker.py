@@ -10,7 +10,7 @@ from pathlib import Path
 
 import structlog
 
-from model_store.common.errors import UserError
+from model_store.common.failures import Failures
 from model_store.common.files import locked
 from model_store.common.processes import start_child
 from model_store.registry.jobs import WORKERS_LOCK, Jobs
@@ -22,6 +22,7 @@ from training.common.allocators import return_freed_memory
 # Beside a serving worker that wants a whole core, a job gets about a sixth of it.
 JOB_NICENESS = 7
 _POLL_SECONDS = 0.2
+_RETRY_SECONDS = 5
 _PRUNE_SECONDS = 600
 _log = structlog.get_logger()
 
@@ -75,11 +76,12 @@ def _run(jobs: Jobs, job_id: str, data_dir: Path | None, device: str) -> None:
 def run_worker(store: Store, retention: Retention, data_dir: Path | None, device: str) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     jobs = Jobs(store)
+    failures = Failures()
     pruned = 0.0
     seen = None
     with store.lock(WORKERS_LOCK, shared=True), store.lock("job-runner"):
         while True:
-            try:
+            with failures.caught("the job worker"):
                 # Any new job changes the folder, so an idle worker reads nothing else.
                 stamp = created(store.paths.jobs).stat().st_mtime_ns, int(time.time() / 5)
                 queued = (
@@ -91,7 +93,4 @@ def run_worker(store: Store, retention: Retention, data_dir: Path | None, device
                 if queued or time.time() - pruned > _PRUNE_SECONDS:
                     pruned = time.time()
                     prune(store, retention)
-            except (OSError, UserError) as error:
-                _log.error("the worker cannot use the store", cause=str(error))
-                time.sleep(5)
-            time.sleep(_POLL_SECONDS)
+            time.sleep(_RETRY_SECONDS if failures.lasting(0) else _POLL_SECONDS)

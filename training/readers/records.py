@@ -14,10 +14,11 @@ import numpy as np
 import pyarrow as pa
 
 from model_store.common.errors import UserError, quoted
+from model_store.common.input_files import MAX_JSON_LINE_BYTES
 from model_store.common.names import fold_name
 from model_store.features.cells.from_arrow import texts_of
 from model_store.features.cells.from_json import ABSENT, values_to_cells
-from model_store.features.requests import MAX_KEYS
+from model_store.features.requests.limits import MAX_KEYS
 from training.readers.batch import Batch
 from training.readers.source import MAX_LINE_BYTES, Source
 
@@ -56,12 +57,12 @@ def _read(source: Source, parse: Callable[[str], Record], *, weighted: bool) -> 
     lines: list[int] = []
     size = 0
     with source.open_text() as text:
-        for number, line in enumerate(iter(partial(text.readline, MAX_LINE_BYTES), ""), 1):
+        for number, line in enumerate(iter(partial(text.readline, MAX_JSON_LINE_BYTES), ""), 1):
             if line.isspace():
                 continue
             try:
-                if len(line) == MAX_LINE_BYTES:
-                    raise ValueError(f"longer than the limit of {MAX_LINE_BYTES} characters")
+                if len(line) == MAX_JSON_LINE_BYTES:
+                    raise ValueError(f"longer than the limit of {MAX_JSON_LINE_BYTES} characters")
                 records.append(parse(line))
             except (ValueError, RecursionError) as error:
                 raise UserError(

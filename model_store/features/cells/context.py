@@ -1,26 +1,47 @@
-"""A request's context supplies whatever a record leaves out."""
+"""A request's context supplies whatever a record leaves out.
+
+The context is encoded once, as a row of its own before its records.
+"""
 
 import numpy as np
 
-from model_store.common.compiled import IntMatrix, Ints, kernel
+from model_store.common.compiled import ByteMatrix, FloatMatrix, IdMatrix, IntMatrix, Ints, kernel
 from model_store.features.cells.values import LEFT_OUT
 
 
 @kernel
-def merge_context(starts: IntMatrix, ends: IntMatrix, sizes: Ints) -> tuple[IntMatrix, IntMatrix]:
-    """The records' cells alone, with each one that was left out taken from their context.
+def source_rows(starts: IntMatrix, sizes: Ints) -> IntMatrix:
+    """For each record and field, the row that has its value.
 
     The rows come in groups: a context, then `sizes[group]` records.
     """
-    merged_starts = np.empty((sizes.sum(), starts.shape[1]), np.int64)
-    merged_ends = np.empty_like(merged_starts)
+    sources = np.empty((sizes.sum(), starts.shape[1]), np.int64)
     context = record = 0
     for size in sizes:
         for row in range(context + 1, context + 1 + size):
             for column in range(starts.shape[1]):
-                source = context if starts[row, column] == -LEFT_OUT else row
-                merged_starts[record, column] = starts[source, column]
-                merged_ends[record, column] = ends[source, column]
+                sources[record, column] = context if starts[row, column] == -LEFT_OUT else row
             record += 1
         context += 1 + size
-    return merged_starts, merged_ends
+    return sources
+
+
+@kernel
+def take_encoded(
+    ids: IdMatrix,
+    slot_weights: FloatMatrix,
+    status: ByteMatrix,
+    sources: IntMatrix,
+    first_slots: Ints,
+) -> tuple[IdMatrix, FloatMatrix, ByteMatrix]:
+    taken_ids = np.empty((len(sources), ids.shape[1]), np.int32)
+    taken_weights = np.empty(taken_ids.shape, np.float32)
+    taken_status = np.empty(sources.shape, np.uint8)
+    for record in range(len(sources)):
+        for field in range(sources.shape[1]):
+            row = sources[record, field]
+            taken_status[record, field] = status[row, field]
+            for slot in range(first_slots[field], first_slots[field + 1]):
+                taken_ids[record, slot] = ids[row, slot]
+                taken_weights[record, slot] = slot_weights[row, slot]
+    return taken_ids, taken_weights, taken_status

@@ -13,6 +13,14 @@ from model_store.features.cells.normalising import normalised
 from model_store.features.cells.values import ARRAY_MARK, ITEM_BREAK, LEFT_OUT, OBJECT_MARK, Cells
 
 
+def _text_or_hex(value: bytes) -> str:
+    """For bytes that are not all text, such as UUIDs. No value depends on its neighbours."""
+    try:
+        return value.decode()
+    except UnicodeDecodeError:
+        return value.hex()
+
+
 def to_text(column: pa.Array, any_spelling: bool = False) -> pa.Array:
     """Typed values as the text that a request would carry. A null becomes an empty text.
 
@@ -38,8 +46,9 @@ def to_text(column: pa.Array, any_spelling: bool = False) -> pa.Array:
         column = column.cast(pa.timestamp(kind.unit))
     try:
         return column.cast(pa.string()).fill_null("")
-    except pa.ArrowInvalid:  # Bytes that are not text, such as a UUID.
-        return pa.array([value.hex() if value else "" for value in column.to_pylist()], pa.string())
+    except pa.ArrowInvalid:
+        values = column.cast(pa.binary()).fill_null(b"").to_pylist()
+        return pa.array(map(_text_or_hex, values), pa.string())
 
 
 def cells_of(columns: Sequence[pa.Array]) -> Cells:

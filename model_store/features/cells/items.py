@@ -1,18 +1,18 @@
 """The cells of a list or vector field to the cells of their items."""
 
-import ast
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import msgspec
 import numpy as np
 
 from model_store.common.compiled import Bytes, Int, IntMatrix, Ints, kernel
 from model_store.features.cells.from_json import values_to_cells
+from model_store.features.cells.printed_lists import parse_list
 from model_store.features.cells.values import (
     ARRAY_MARK,
     ITEM_BREAK,
     MAX_SEQUENCE_BYTES,
     MISSING,
+    NOT_TEXT,
     Cells,
 )
 
@@ -71,25 +71,20 @@ def _bracketed_rows(data: Bytes, starts: IntMatrix, ends: IntMatrix) -> Ints:
     return np.flatnonzero(found)
 
 
-def _parse_array(text: str) -> Any:
-    """A CSV cell holds an array as JSON, or as pandas prints it. Other text stays as it is."""
-    try:
-        return msgspec.json.decode(text)
-    except (msgspec.DecodeError, RecursionError):
-        try:
-            return msgspec.convert(ast.literal_eval(text), list[str | int | float | bool | None])
-        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-            return text.strip("[]")
-
-
-def _with_arrays_parsed(column: Cells) -> Cells:
+def _with_arrays_parsed(column: Cells) -> tuple[Cells, list[int]]:
+    """Also returns the rows with an item that is not text."""
     rows = _bracketed_rows(*column)
     if not len(rows):
-        return column
-    parsed = values_to_cells([_parse_array(column.text(row, 0)) for row in rows])
+        return column, []
+    distinct: dict[str, int] = {}
+    which = [distinct.setdefault(column.text(row, 0), len(distinct)) for row in rows]
+    arrays = [parse_list(text) for text in distinct]
+    parsed = values_to_cells(arrays)
     starts, ends = column.starts.copy(), column.ends.copy()
-    starts[rows], ends[rows] = parsed.starts + len(column.data), parsed.ends + len(column.data)
-    return Cells(np.concatenate([column.data, parsed.data]), starts, ends)
+    starts[rows] = parsed.starts[which] + len(column.data)
+    ends[rows] = parsed.ends[which] + len(column.data)
+    bad_rows = [row for row, at in zip(rows, which, strict=True) if arrays[at] is None]
+    return Cells(np.concatenate([column.data, parsed.data]), starts, ends), bad_rows
 
 
 class Items(NamedTuple):
@@ -98,8 +93,11 @@ class Items(NamedTuple):
 
 
 def split_items(column: Cells, delimiter: str | None, length: int) -> Items:
-    column = _with_arrays_parsed(column)
+    column, bad_rows = _with_arrays_parsed(column)
     starts, ends, counts = _split(*column, ord(delimiter) if delimiter else ITEM_BREAK, length)
+    if bad_rows:
+        starts[bad_rows, -1] = -NOT_TEXT
+        counts[bad_rows] = 1
     return Items(Cells(column.data, starts, ends), counts)
 
 

@@ -1,6 +1,7 @@
 """Text that looks the same is the same: accents are composed, and a no-break space is a space."""
 
 import unicodedata
+from functools import cache
 
 import numpy as np
 
@@ -37,7 +38,8 @@ def normalised(cells: Cells) -> Cells:
     places = np.flatnonzero(data >= 0x80)
     suspect = (starts >= 0) & (np.searchsorted(places, starts) < np.searchsorted(places, ends))
     spans = zip(starts[suspect], ends[suspect], strict=True)
-    pieces = [normal_text(str(data[start:end].data, "utf-8")).encode() for start, end in spans]
+    normal = cache(lambda text: normal_text(text).encode())
+    pieces = [normal(str(data[start:end].data, "utf-8")) for start, end in spans]
     bounds = len(data) + np.cumsum([0, *map(len, pieces)])
     starts[suspect], ends[suspect] = bounds[:-1], bounds[1:]
     return Cells(np.concatenate([data, np.frombuffer(b"".join(pieces), np.uint8)]), starts, ends)

@@ -11,6 +11,7 @@ from model_store.common.compiled import ByteMatrix, Bytes, DoubleMatrix, Doubles
 from model_store.features.cells.values import (
     AMBIGUOUS_DATE,
     KNOWN,
+    LEFT_OUT,
     MISSING,
     NOT_A_NUMBER,
     NOT_A_TIME,
@@ -77,7 +78,11 @@ def _read_short(number: float, format: TimeFormat | None) -> tuple[float, int]:
 
 def are_settled(numbers: DoubleMatrix, status: ByteMatrix) -> np.ndarray:
     """Which columns, read as numbers, hold only gaps and epoch seconds, so need no `read_times`."""
-    plain = (status == MISSING) | (numbers >= _SHORT) & (numbers < _LARGEST_SECONDS)
+    plain = (
+        (status == MISSING)
+        | (status == LEFT_OUT)
+        | (numbers >= _SHORT) & (numbers < _LARGEST_SECONDS)
+    )
     return np.asarray(plain.all(axis=0))
 
 

@@ -30,7 +30,7 @@ AS_CATEGORY, AS_NUMBER, AS_BOOLEAN, AS_SEQUENCE = range(4)
 
 # How a cell was read. From LEFT_OUT on, the record cannot be scored.
 KNOWN, MISSING, UNSEEN, LEFT_OUT, NESTED, REPEATED, LOSSY_ID, TOO_LONG = range(8)
-NOT_A_NUMBER, NOT_A_BOOLEAN, NOT_A_TIME, AMBIGUOUS_DATE, NOT_A_VECTOR = range(8, 13)
+NOT_A_NUMBER, NOT_A_BOOLEAN, NOT_A_TIME, AMBIGUOUS_DATE, NOT_A_VECTOR, NOT_TEXT = range(8, 14)
 PROBLEMS = {
     LEFT_OUT: "was left out (send null if it is unknown)",
     NESTED: "holds a list or an object, where a single value is expected",
@@ -45,6 +45,7 @@ PROBLEMS = {
     AMBIGUOUS_DATE: "could have its day or its month first; use ISO 8601, or train with format = "
     '"day-first" or "month-first" for this column',
     NOT_A_VECTOR: "is not a vector of finite numbers of the trained length",
+    NOT_TEXT: "has an item with half of a surrogate pair, which is not text",
 }
 
 _PLUS, _MINUS, _DOT, _ZERO, _NINE, _E, _SPACE = b"+-.09e "
@@ -81,9 +82,10 @@ class Cells(NamedTuple):
     starts: IntMatrix
     ends: IntMatrix
 
-    def text(self, row: int, column: int) -> str:
-        start, end = self.starts[row, column], self.ends[row, column]
-        text = self.data[start:end].tobytes().decode() if start >= 0 else ""
+    def text(self, row: int, column: int, most_bytes: int = MAX_SEQUENCE_BYTES) -> str:
+        start = self.starts[row, column]
+        end = min(self.ends[row, column], start + most_bytes)
+        text = self.data[start:end].tobytes().decode(errors="ignore") if start >= 0 else ""
         if text.startswith(chr(ARRAY_MARK)):
             text = f"[{text[1:].replace(chr(ITEM_BREAK), ', ')}]"
         return text.replace(chr(OBJECT_MARK), "{...}")

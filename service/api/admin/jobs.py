@@ -7,6 +7,7 @@ from typing import Any
 from fastapi import APIRouter, Request
 from starlette.requests import ClientDisconnect
 
+from model_store.common.data_models import Strict
 from model_store.common.errors import Malformed, TooLarge, UserError
 from model_store.common.files import replacing
 from model_store.common.input_files import files_within
@@ -89,7 +90,7 @@ def routes(store: Store, settings: Settings) -> APIRouter:
         return described(job) | {"log": log}
 
     @router.post("/jobs/{job_id}/accept", status_code=202)
-    def accept_log(job_id: str, actor: Actor) -> dict[str, Any]:
+    def accept_log(job_id: str, actor: Actor, no_options: Strict | None = None) -> dict[str, Any]:
         """Say that a suspect log's change is real. Queues a new job, which trains on it."""
         job = jobs.accept(job_id)
         store.audit("accept", actor=actor, suspect_job=job_id, job=job.job_id)

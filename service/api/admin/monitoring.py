@@ -5,8 +5,11 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query
 from fastapi.responses import StreamingResponse
 
+from model_store.common.names import fold_name
 from model_store.feedback.accuracy import read_accuracy
-from model_store.registry.heartbeats import live_workers
+from model_store.feedback.backlog import join_lag
+from model_store.feedback.settings import read_window
+from model_store.registry.heartbeats import live_workers, logged_share
 from model_store.registry.store import Store
 from service.scoring.version_watcher import VersionWatcher
 from service.telemetry.drift import Drift, measure_drift
@@ -20,10 +23,18 @@ def routes(store: Store, watcher: VersionWatcher, log: ImpressionLog | None) -> 
     @router.get("/live")
     def live_accuracy() -> dict[str, Any]:
         """Each version's accuracy on recent impressions whose window has closed."""
-        problems = [worker.statistics.logging_problem for worker in live_workers(store)]
-        problem = next(filter(None, [log and log.problem, *problems]), None)
-        logging = {"logging": bool(log), "logging_problem": problem}
-        return read_accuracy(store.paths).model_dump(mode="json") | logging
+        workers = live_workers(store)
+        problems = [worker.statistics.logging_problem for worker in workers]
+        live = read_accuracy(store.paths)
+        return dict(live) | {
+            "versions": [dict(each) | each.estimates for each in live.versions],
+            "logging": bool(log),
+            "logging_problem": next(filter(None, [log and log.problem, *problems]), None),
+            "logged_share": logged_share(workers),
+            "attribution_seconds": read_window(store.paths),
+            "join_lag_seconds": join_lag(store.paths),
+            "damaged_files": [path.name for path in store.paths.damaged_files()[-100:]],
+        }
 
     @router.get("/traffic")
     def traffic() -> dict[str, Any]:
@@ -43,10 +54,10 @@ def routes(store: Store, watcher: VersionWatcher, log: ImpressionLog | None) -> 
         since: Annotated[float, Query(ge=0, le=1e11, description="Epoch seconds")] = 0,
     ) -> StreamingResponse:
         """The joined log as JSON Lines that `ctrserve train` reads. It holds no scores."""
-        from model_store.feedback.joined import training_lines
+        from model_store.feedback.training_lines import training_lines
 
-        return StreamingResponse(
-            training_lines(store.paths, since), media_type="application/x-ndjson"
-        )
+        fields = watcher.served.active.schema.fields if watcher.served else []
+        lines = training_lines(store.paths, since, {fold_name(field.name) for field in fields})
+        return StreamingResponse(lines, media_type="application/x-ndjson")
 
     return router

@@ -49,8 +49,10 @@ class ShadowChange(Activation):
 def routes(store: Store, swap_timeout_seconds: float) -> APIRouter:
     router = APIRouter()
 
-    def rollout(actor: str, expect_active: str | None) -> Rollout:
-        return Rollout(store, actor, swap_timeout_seconds, expect_active)
+    def rollout(actor: str, in_query: str | None, change: Change | None) -> Rollout:
+        """A guard must hold wherever it was sent."""
+        expected = change.expect_active or in_query if change else in_query
+        return Rollout(store, actor, swap_timeout_seconds, expected)
 
     @router.get("/models")
     def models() -> dict[str, Any]:
@@ -75,32 +77,47 @@ def routes(store: Store, swap_timeout_seconds: float) -> APIRouter:
         return FileResponse(path, headers={"Content-Security-Policy": "sandbox"})
 
     @router.post("/models/{version}/activate")
-    def activate(version: str, actor: Actor, options: Activation | None = None) -> Serving:
+    def activate(
+        version: str,
+        actor: Actor,
+        options: Activation | None = None,
+        expect_active: str | None = None,
+    ) -> Serving:
         """Replies once every live worker serves the version."""
         options = options or Activation()
-        return rollout(actor, options.expect_active).activate(version, force=options.force)
+        return rollout(actor, expect_active, options).activate(version, force=options.force)
 
     @router.post("/rollback")
-    def rollback(actor: Actor, options: Rollback | None = None) -> Serving:
+    def rollback(
+        actor: Actor, options: Rollback | None = None, expect_active: str | None = None
+    ) -> Serving:
         options = options or Rollback()
-        return rollout(actor, options.expect_active).rollback(options.to)
+        return rollout(actor, expect_active, options).rollback(options.to)
 
     @router.put("/canary")
-    def start_canary(change: CanaryChange, actor: Actor) -> Serving:
+    def start_canary(
+        change: CanaryChange, actor: Actor, expect_active: str | None = None
+    ) -> Serving:
         canary = Canary(**change.model_dump(include=set(Canary.model_fields)))
-        return rollout(actor, change.expect_active).set_canary(canary, force=change.force)
+        return rollout(actor, expect_active, change).set_canary(canary, force=change.force)
 
     @router.delete("/canary")
-    def stop_canary(actor: Actor, expect_active: str | None = None) -> Serving:
-        return rollout(actor, expect_active).set_canary(None)
+    def stop_canary(
+        actor: Actor, change: Change | None = None, expect_active: str | None = None
+    ) -> Serving:
+        return rollout(actor, expect_active, change).set_canary(None)
 
     @router.put("/shadow")
-    def start_shadow(change: ShadowChange, actor: Actor) -> Serving:
-        return rollout(actor, change.expect_active).set_shadow(change.version, force=change.force)
+    def start_shadow(
+        change: ShadowChange, actor: Actor, expect_active: str | None = None
+    ) -> Serving:
+        return rollout(actor, expect_active, change).set_shadow(change.version, force=change.force)
 
     @router.delete("/shadow")
-    def stop_shadow(actor: Actor, expect_active: str | None = None) -> Serving:
-        return rollout(actor, expect_active).set_shadow(None)
+    def stop_shadow(
+        actor: Actor, change: Change | None = None, expect_active: str | None = None
+    ) -> Serving:
+        return rollout(actor, expect_active, change).set_shadow(None)
 
     @router.get("/audit")
     def audit(limit: Annotated[int, Query(ge=1, le=10_000)] = 100) -> dict[str, Any]:

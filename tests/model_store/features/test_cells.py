@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from model_store.features.cells import values
 from model_store.features.cells.from_json import values_to_cells
 from model_store.features.cells.normalising import normal_text
+from model_store.features.cells.printed_lists import parse_list
 from model_store.features.cells.values import Cells, spell_categories
 from tests.helpers import category_key, field_of
 from training.history.row_hashes import content_hashes
@@ -140,3 +141,20 @@ def test_a_spelt_category_is_what_its_key_hashes(text):
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         key = (key ^ key >> shift) * factor % 2**64
     assert key ^ key >> 31 == category_key(text)
+
+
+@given(
+    st.lists(
+        st.none()
+        | st.booleans()
+        | st.integers()
+        | st.floats(allow_nan=False, allow_infinity=False)
+        | st.text()
+    )
+)
+def test_a_list_reads_back_as_python_prints_it(items):
+    assert parse_list(repr(items)) == items
+
+
+def test_other_text_in_brackets_only_loses_them():
+    assert [parse_list(text) for text in ("[a, b]", "[007]", "['a]")] == ["a, b", "007", "'a"]

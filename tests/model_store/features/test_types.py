@@ -12,7 +12,7 @@ from model_store.common.errors import UserError
 from model_store.features.cells import values
 from model_store.features.encoder import Encoder
 from model_store.features.index import build_index
-from model_store.features.requests import encode_records
+from model_store.features.requests.json import encode_records
 from model_store.features.schema import Schema
 from tests.helpers import category_key, field_of
 from training.data.encoding import encode_batch

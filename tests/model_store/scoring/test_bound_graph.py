@@ -1,7 +1,7 @@
 import numpy as np
 
 from model_store.bundle import file_names
-from model_store.features.requests import encode_records
+from model_store.features.requests.json import encode_records
 from model_store.registry.store import Store
 from model_store.scoring.bound_graph import BoundGraph
 from model_store.scoring.scorer import Scorer, to_probabilities

@@ -4,7 +4,8 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
-from tests.helpers import ARROW, arrow_body, http_bytes, request_bytes, send_at_once
+from harness.traffic import ARROW, arrow_body
+from tests.helpers import http_bytes, request_bytes, send_at_once
 
 
 def refusal(server, status, **request):
@@ -125,13 +126,14 @@ def test_bad_values(server, records, change, status, message):
     ("body", "status"),
     [
         (b"", 400),
-        (b'{"records": [{"price": NaN}]}', 400),
+        (b'{"records": [{"price": nan}]}', 400),
         (b'{"records": [{"device": "\xff"}]}', 400),
         (b"[]", 422),
         (b'{"records": [1]}', 422),
         (b'{"record": []}', 422),
         (b'{"records": [], "top_k": 0}', 422),
         (b'{"records": [{"a": ' + b"[" * 100_000, 422),
+        (b'{"records": [{"a": [' + b"[]," * 200_000 + b"[]]}]}", 413),
         (b'{"records": [' + b"{}," * 10_000 + b"{}]}", 413),
         (b" " * (17 << 20), 413),
     ],

@@ -6,6 +6,8 @@ import pytest
 from harness.processes import wait_for
 from harness.redis_servers import Redis, RedisCluster
 from harness.server import Server
+from model_store.common.errors import UserError
+from service.scoring.redis_tier import check_url
 
 ALL_IN_REDIS = {"local_tier_mb": 0, "redis_deadline_ms": 200}
 
@@ -103,3 +105,10 @@ def test_a_cluster(store, records, plain):
     ):
         wait_until_all_hit(server, records, plain)
         assert server.metric("embedding_lookups_total", tier="redis") > 0
+
+
+@pytest.mark.parametrize("password", ["se/cret", "12/cret", "se#cret", "se?cret"])
+def test_a_password_with_a_stray_character_is_refused_and_never_printed(password):
+    with pytest.raises(UserError, match="%2F") as refusal:
+        check_url(f"redis://:{password}@127.0.0.1:1/0")
+    assert "cret" not in str(refusal.value)

@@ -6,7 +6,8 @@ import pytest
 
 from harness.processes import wait_for
 from harness.server import Server
-from service.payloads.json import JsonPayload
+from model_store.common.failures import Failures
+from model_store.features.requests.json import JsonPayload
 from service.scoring.batcher import Batcher
 from service.scoring.trials import Trials
 from service.telemetry.impression_log import Scored
@@ -58,12 +59,14 @@ def test_a_canary_is_sticky_and_a_shadow_is_unseen_and_both_are_compared(store, 
 
 def test_a_shadow_is_shed_while_requests_wait():
     async def compare_while_busy():
-        tally, batcher = Tally(), Batcher()
+        tally, batcher = Tally(Failures()), Batcher()
         batcher.waiting_records = 1
-        trials = Trials(batcher, tally, None, 100)
+        trials = Trials(batcher, tally, None, 100, Failures())
         for _ in range(2000):
             trials.add(
-                Scored("id", 0, "v1", "active", np.ones(1), JsonPayload(b"{}")), None, "shadow"
+                Scored("id", 0, "", False, "v1", "active", np.ones(1), JsonPayload(b"{}")),
+                None,
+                "shadow",
             )
         with suppress(TimeoutError):
             await asyncio.wait_for(trials.run(), 2)

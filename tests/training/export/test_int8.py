@@ -5,7 +5,7 @@ import pytest
 
 from model_store.bundle import file_names
 from model_store.bundle.reader import checksum
-from model_store.features.requests import encode_records
+from model_store.features.requests.json import encode_records
 from model_store.registry.store import Store
 from model_store.scoring.scorer import Scorer
 from tests.helpers import train

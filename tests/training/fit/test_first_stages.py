@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from model_store.bundle.details import Architecture
-from model_store.features.requests import encode_records
+from model_store.features.requests.json import encode_records
 from model_store.registry.store import Store
 from model_store.scoring.scorer import Scorer
 from tests.helpers import ctrserve, shape_of, train

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.common.days import replaced, synthetic_day
-from model_store.features.requests import encode_records
+from model_store.features.requests.json import encode_records
 from model_store.recipe import recipe_of
 from model_store.registry.store import Store
 from model_store.scoring.scorer import Scorer

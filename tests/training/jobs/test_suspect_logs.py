@@ -9,6 +9,7 @@ from model_store.registry.jobs import Jobs
 from model_store.registry.rollout import Rollout
 from model_store.registry.store import Store
 from tests.helpers import ctrserve, evaluate, run_queued, write_parquet
+from training.history.row_hashes import copied_share
 from training.synthetic import shop
 
 DAMAGES = days.DAMAGES | {
@@ -88,8 +89,9 @@ def test_a_suspect_day_stays_out_of_a_later_log_that_contains_it(daily, timed):
     bad = damaged(daily, "half the clicks lost", 1)
     held = daily.send(without_times(bad))
     job = daily.send(without_times(pa.concat_tables([daily.table(0), bad, daily.table(2)])))
-    assert f"8,000 rows are left out, since job {held.job_id} held them" in job.reason
-    assert daily.rows_learned(job.version) == 16_000
+    assert f"rows are left out, since job {held.job_id} held them" in job.reason
+    # Without times, the few rows that two days have in common cannot be told apart.
+    assert daily.rows_learned(job.version) == pytest.approx(16_000, abs=0 if timed else 10)
     level = daily.store.bundle(job.version).manifest.metrics["reserved"]["predicted_over_observed"]
     assert level == pytest.approx(1, abs=0.15)
 
@@ -182,3 +184,85 @@ def test_a_corrected_copy_of_a_learned_log_is_told_the_way_on(daily):
     assert "roll back to the version before" in job.reason
     Rollout(daily.store, "test").rollback()
     assert not daily.send(1).is_suspect
+
+
+def untimed(table):
+    return table.drop_columns("timestamp")
+
+
+def test_a_day_that_is_included_twice_is_held_and_flatters_no_gate(daily, tmp_path):
+    daily.store = Store(tmp_path / "untimed")
+    daily.send(untimed(daily.table(0)), model="fm")
+    twice = pa.concat_tables([untimed(daily.table(1))] * 2)
+    assert checks(daily.send(twice)) == [("copies", None)]
+    assert daily.send(twice, accept=True).gate.verdict == "undecided"
+
+
+def test_rows_that_repeat_by_chance_are_no_copies():
+    random = np.random.default_rng(0)
+    for kinds in (10, 300, 3000, 30_000):
+        keys = random.integers(kinds, size=8000).astype(np.uint64)
+        assert copied_share(keys) < 0.02
+    assert copied_share(np.tile(np.arange(4000, dtype=np.uint64), 2)) > 0.45
+
+
+def test_a_bots_row_is_held(daily):
+    weights = np.ones(8000)
+    weights[np.argmax(daily.table(1)["click"].to_numpy())] = 3000
+    job = daily.send(daily.table(1).append_column("w", [weights]), weight="w")
+    assert ("outlier", None) in checks(job)
+
+
+@pytest.mark.parametrize("lost", [0.6, 1])
+def test_clicks_lost_late_in_the_day_are_held_with_their_hours(daily, lost):
+    table = daily.table(1)
+    gone = (np.arange(8000) >= 6400) & (np.random.default_rng(0).random(8000) < lost)
+    job = daily.send(days.replaced(table, "click", np.where(gone, 0, table["click"].to_numpy())))
+    assert checks(job) == [("click_rate", None)]
+    assert "23:59 UTC it has only" in job.reason
+
+
+def test_accepting_approves_only_the_rows_that_were_held_and_only_once(daily):
+    jobs = Jobs(daily.store)
+    lossy = damaged(daily, "half the clicks lost", 1)
+    held = daily.send(lossy)
+    write_parquet(daily.folder / "log.parquet", damaged(daily, "labels shuffled", 2))
+    job = run_queued(daily.store, jobs.accept(held.job_id), daily.folder)
+    assert (job.state, job.version) == ("failed", None)
+    assert "has changed" in job.reason
+    grown = pa.concat_tables([lossy, damaged(daily, "labels shuffled", 2)])
+    write_parquet(daily.folder / "log.parquet", grown)
+    job = run_queued(daily.store, jobs.accept(held.job_id), daily.folder)
+    assert daily.rows_learned(job.version) == 16_000
+    with pytest.raises(Conflict, match="already"):
+        jobs.accept(held.job_id)
+
+
+def test_a_part_of_a_held_log_stays_out_however_its_times_are_spelt(daily, tmp_path):
+    def spelt(table, pattern):
+        times = table["timestamp"].cast(pa.timestamp("s"))
+        return days.replaced(table, "timestamp", pc.strftime(times, pattern).combine_chunks())
+
+    daily.store = Store(tmp_path / "spelt")
+    daily.send(spelt(daily.table(0), "%Y-%m-%dT%H:%M:%S"), model="fm")
+    assert checks(daily.send(spelt(daily.table(0), "%Y-%m-%d %H:%M:%SZ"))) == [("overlap", None)]
+    bad = damaged(daily, "no clicks", 1)
+    assert daily.send(spelt(bad, "%Y-%m-%dT%H:%M:%S")).is_suspect
+    job = daily.send(
+        spelt(
+            pa.concat_tables([bad[:4000], daily.table(2)], promote_options="permissive"),
+            "%Y-%m-%d %H:%M:%S",
+        )
+    )
+    assert "4,000 rows are left out" in job.reason
+    assert daily.rows_learned(job.version) == 16_000
+
+
+def test_daily_logs_with_only_a_date_are_ordered_by_it(daily, tmp_path):
+    def dated(day):
+        return untimed(daily.table(day)).append_column("date", [[f"2026-10-1{day}"] * 8000])
+
+    daily.store = Store(tmp_path / "dated")
+    daily.send(dated(0), model="fm")
+    assert not daily.send(dated(2)).is_suspect
+    assert checks(daily.send(dated(1))) == [("late", None)]

@@ -10,7 +10,7 @@ from sklearn.preprocessing import OneHotEncoder
 
 from model_store.bundle.details import Architecture
 from model_store.common.errors import UserError
-from model_store.features.requests import encode_records
+from model_store.features.requests.json import encode_records
 from model_store.recipe import ModelName
 from model_store.registry.store import Store
 from model_store.scoring.scorer import Scorer, to_logits

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from model_store.common.errors import UserError, nearest, quoted
-from model_store.common.names import JOINED_TIME, fold_name, name_words, plain_name
+from model_store.common.names import JOINED_REQUEST, JOINED_TIME, fold_name, name_words, plain_name
 from model_store.common.text import format_table
 from model_store.features.cells.values import AS_CATEGORY
 from model_store.features.schema import FIELD_TYPES, Schema, make_field
@@ -85,6 +85,14 @@ def _find_event_time(log: Log, recipe: Recipe, schema: Schema, samples: dict[str
     elif recipe.time is None:
         times = {plain_name(field.name) for field in schema.fields if isinstance(field, TimeField)}
         complete = {plain_name(name): name for name, each in samples.items() if each.filled.all()}
+        # One day's date is constant, and so no field, but it still orders the days.
+        configured = set(map(fold_name, recipe.columns))
+        times |= {
+            name
+            for name in complete.keys() & set(_EVENT_TIMES) - times
+            if fold_name(complete[name]) not in configured
+            and TimeField.infer(samples[complete[name]])
+        }
         named = (complete.get(name) for name in _EVENT_TIMES if name in times)
         schema.time = next(filter(None, named), None)
     if schema.time:
@@ -179,6 +187,7 @@ def decide_roles(log: Log, recipe: Recipe, base: Schema | None = None) -> tuple[
         for name, column in columns.items()
     }
     special = {label: "label", impressions: "impressions", JOINED_TIME: "time"}
+    special[JOINED_REQUEST] = "ignored"
     special[recipe.weight and log.name(recipe.weight, "the weight")] = "weight"
 
     roles, fields = [], []

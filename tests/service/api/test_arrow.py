@@ -2,14 +2,15 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from harness.traffic import ARROW, arrow_body
 from model_store.features.cells.values import MISSING
 from model_store.features.encoder import Encoder
 from model_store.features.index import build_index
-from model_store.features.parts import encode_or_raise
-from model_store.features.requests import RequestDecoder
+from model_store.features.requests.arrow import ArrowPayload
+from model_store.features.requests.encoding import encode_or_raise
+from model_store.features.requests.layouts import Layouts
 from model_store.features.schema import Schema
-from service.payloads.arrow import ArrowPayload
-from tests.helpers import ARROW, arrow_body, field_of
+from tests.helpers import field_of
 
 
 def test_arrow_in_and_out(server, records, expected):
@@ -61,7 +62,7 @@ def test_nan_is_a_gap_in_a_column_of_any_type():
         field_of("n", "number", knots=[0]),
     ]
     index = build_index(np.zeros(0, np.uint64), np.zeros(0, np.int64), 1)
-    decoder = RequestDecoder(Encoder(Schema(label="y", fields=fields), index))
+    layouts = Layouts(Encoder(Schema(label="y", fields=fields), index))
     body = arrow_body(pa.table({"v": [np.nan], "n": [np.nan]}))
-    parts = list(ArrowPayload(body).decode(decoder, 1).parts)
-    assert encode_or_raise(parts).encoded.status.tolist() == [[MISSING, MISSING]]
+    (part,) = ArrowPayload(body).decode(layouts, 1).parts
+    assert encode_or_raise(part).encoded.status.tolist() == [[MISSING, MISSING]]

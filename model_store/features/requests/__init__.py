@@ -1,0 +1,1 @@
+"""Scoring requests in each format, for the service and for joining them with feedback."""

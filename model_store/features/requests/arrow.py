@@ -1,0 +1,112 @@
+"""Requests and replies as Arrow IPC, with a column for each field."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any, ClassVar
+
+import msgspec
+import numpy as np
+import pyarrow as pa
+from pyarrow import types
+
+from model_store.common.compiled import Doubles, Ints
+from model_store.common.errors import UserError, quoted
+from model_store.features.cells.from_arrow import cells_of, to_text
+from model_store.features.cells.from_json import UNUSED
+from model_store.features.cells.values import ARRAY_MARK, ITEM_BREAK
+from model_store.features.requests.arrow_stream import open_columns
+from model_store.features.requests.layouts import Layouts
+from model_store.features.requests.limits import BATCH_BYTES, BATCH_RECORDS
+from model_store.features.requests.parts import Cut, cut_in_parts, spans
+from model_store.features.requests.payload import Decoded
+
+_PIECE_BYTES = 1 << 20
+_QUICK_BYTES = 32 << 10
+
+
+def _piece(array: pa.Array, span: range) -> pa.Array:
+    """A copy, since a slice of lists would keep all of the items."""
+    return array if len(span) == len(array) else pa.concat_arrays([array[span.start : span.stop]])
+
+
+def _json_values(array: pa.Array) -> list[Any]:
+    """From the very texts that were scored."""
+    kind = array.type
+    kind = kind.value_type if types.is_dictionary(kind) else kind
+    is_list = types.is_nested(kind)
+    kind = kind.value_type if is_list else kind
+    is_bare = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
+
+    def value(text: str) -> Any:
+        return msgspec.Raw(text) if is_bare and text and not text.endswith("inf") else text or None
+
+    def items(text: str) -> Any:
+        inner = text.removeprefix(chr(ARRAY_MARK))
+        return [value(item) for item in inner.split(chr(ITEM_BREAK)) if inner] if text else None
+
+    return list(map(items if is_list else value, to_text(array).fill_null("").to_pylist()))
+
+
+class ArrowPayload:
+    format: ClassVar[str] = "arrow"
+
+    def __init__(self, body: bytes) -> None:
+        self.body = body
+        self.is_quick = len(body) <= _QUICK_BYTES
+
+    def decode(self, layouts: Layouts, max_records: int) -> Decoded:
+        names, arrays, bounds = open_columns(self.body, max_records)
+        layout = layouts.covering(dict.fromkeys(names))
+        field_of = dict(zip(layout.keys, layout.field_of_key.tolist(), strict=True))
+        columns: dict[int, pa.Array] = {}
+        for name, array in zip(names, arrays, strict=True):
+            if field_of[name] in columns:
+                raise UserError(f"The column {quoted(name)} was sent twice.")
+            if field_of[name] != UNUSED:
+                columns[field_of[name]] = array
+        unused = [name for name in names if field_of[name] == UNUSED]
+
+        def cut_piece(span: range) -> Cut:
+            try:
+                texts = [
+                    to_text(_piece(columns[at], span), field.takes_any_spelling)
+                    if at in columns
+                    else pa.nulls(len(span), pa.string())
+                    for at, field in enumerate(layout.encoder.schema.fields)
+                ]
+            except pa.ArrowException as error:
+                raise UserError(f"A column cannot be read: {str(error)[:200]}.") from None
+            return Cut(cells_of(texts), dict.fromkeys(unused, len(span)))
+
+        size = len(bounds) - 1
+        parts = cut_in_parts(layout, (), bounds, cut_piece, _PIECE_BYTES, lambda _: names)
+        return Decoded(size, parts, size <= BATCH_RECORDS and bounds[-1] <= BATCH_BYTES)
+
+    def as_json(self, positions: Sequence[int]) -> tuple[bytes | None, Iterator[bytes]]:
+        return None, self._records(np.array(positions, np.int64))
+
+    def _records(self, positions: Ints) -> Iterator[bytes]:
+        names, arrays, bounds = open_columns(self.body, sys.maxsize)
+        bounds = np.concatenate([[0], np.cumsum(np.diff(bounds)[positions])])
+        for span in spans(bounds, range(len(positions)), len(positions), _PIECE_BYTES):
+            chosen = pa.array(positions[span.start : span.stop])
+            records: list[dict[str, Any]] = [{} for _ in span]
+            for name, array in zip(names, arrays, strict=True):
+                with suppress(pa.ArrowException):  # Such a column was not one that the model uses.
+                    for record, value in zip(
+                        records, _json_values(array.take(chosen)), strict=True
+                    ):
+                        record[name] = value
+            yield from map(msgspec.json.encode, records)
+
+
+def encode_reply(probabilities: Doubles, positions: Ints | None, metadata: dict[str, str]) -> bytes:
+    columns: dict[str, np.ndarray] = {"probability": probabilities}
+    if positions is not None:
+        columns = {"position": positions, "probability": probabilities[positions]}
+    table = pa.table(columns, metadata=metadata)
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, table.schema) as writer:
+        writer.write(table)
+    return bytes(sink.getvalue())

@@ -1,0 +1,75 @@
+"""The impression log's files: Arrow IPC streams, one after another, of requests as they came."""
+
+import mmap
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from model_store.common.compiled import Doubles
+
+_SCHEMA = pa.schema(
+    {
+        "request_id": pa.string(),
+        "time": pa.float64(),
+        "version": pa.string(),
+        "role": pa.string(),
+        "probabilities": pa.list_(pa.float64()),
+        "body": pa.large_binary(),  # None in a second opinion
+        "format": pa.string(),  # Files of format 1 lack this, and hold only JSON.
+    }
+)
+# Each stream of a file begins with the same schema.
+_SIGNATURE_BYTES = 64
+
+
+class Entries(NamedTuple):
+    """A sequence for each column."""
+
+    request_ids: Sequence[str]
+    times: Doubles
+    versions: Sequence[str]
+    roles: Sequence[str]
+    probabilities: Sequence[Doubles]
+    bodies: Sequence[bytes | None]
+    formats: Sequence[str]
+
+
+def encode_stream(entries: Entries) -> pa.Buffer:
+    """A whole stream, so that a file is readable wherever a crash ends it."""
+    offsets = pa.array([0, *accumulate(map(len, entries.probabilities))], pa.int32())
+    scores = pa.ListArray.from_arrays(offsets, np.concatenate(entries.probabilities))
+    batch = pa.record_batch(list(entries._replace(probabilities=scores)), schema=_SCHEMA)
+    sink = pa.BufferOutputStream()
+    options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+    with pa.ipc.new_stream(sink, _SCHEMA, options=options) as writer:
+        writer.write(batch)
+    return sink.getvalue()
+
+
+def read_streams(path: Path, *, bodies: bool = True) -> Iterator[pa.Table | None]:
+    """None for a stream that is damaged, unless it is the last, which a crash may have cut."""
+    if not path.stat().st_size:
+        return
+    columns = None if bodies else list(range(_SCHEMA.get_field_index("body")))
+    options = pa.ipc.IpcReadOptions(included_fields=columns, use_threads=False)
+    with (
+        pa.OSFile(str(path)) as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
+    ):
+        signature = _SCHEMA.serialize().to_pybytes()[:_SIGNATURE_BYTES]
+        while (start := file.tell()) < len(content):
+            try:
+                table = pa.ipc.open_stream(file, options=options).read_all()
+                table.validate(full=True)
+            except (pa.ArrowException, OSError) as error:
+                if getattr(error, "errno", None):  # The disk failed, which may pass.
+                    raise
+                if (following := content.find(signature, start + 1)) < 0:
+                    return
+                file.seek(following)
+                table = None
+            yield table

@@ -1,0 +1,63 @@
+"""The joined log as JSON Lines to train on: no scores, and nothing that a reader would refuse."""
+
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import msgspec
+
+from model_store.common.input_files import MAX_JSON_LINE_BYTES
+from model_store.common.names import JOINED_LABEL, JOINED_NAMES, JOINED_REQUEST, JOINED_TIME
+from model_store.features.requests.limits import MAX_KEYS
+from model_store.feedback.joined import RECORD_COLUMNS, merged_records, read_joined
+from model_store.registry.paths import StorePaths
+
+_CHUNK_BYTES = 1 << 20
+_encode = msgspec.json.Encoder().encode
+
+
+def _line(row: dict[str, Any]) -> bytes:
+    line = _encode(row)
+    if len(line) >= MAX_JSON_LINE_BYTES:
+        sizes = {key: len(_encode(value)) for key, value in row.items()}
+        excess = len(line) + 1 - MAX_JSON_LINE_BYTES
+        for key in sorted(sizes, key=sizes.__getitem__, reverse=True):
+            if excess >= 0:
+                excess -= sizes[key]
+                del row[key]
+        line = _encode(row)
+    return line + b"\n"
+
+
+def training_lines(
+    paths: StorePaths,
+    since: float = 0,
+    keys: Collection[str] = (),
+    *,
+    other_keys: bool = True,
+    required: Collection[str] = (),
+) -> Iterator[bytes]:
+    """In chunks. Names are folded; rows that lack a `required` one are left out.
+
+    Beside `keys`, the others are kept in order of first use, for as long as there is room.
+    """
+    kept = set(keys)
+    room = MAX_KEYS - len(JOINED_NAMES) if other_keys else 0
+    chunk = bytearray()
+    for table in read_joined(paths, since, [*RECORD_COLUMNS, "clicked", "time"]):
+        added = (table[name].to_pylist() for name in ("clicked", "time", "request_id"))
+        for members, clicked, time, request_id in zip(merged_records(table), *added, strict=True):
+            if not all(name in members for name in required):
+                continue
+            if len(kept) < room and not kept.issuperset(members):
+                kept.update(
+                    [name for name in members if name and name not in kept][: room - len(kept)]
+                )
+            row = dict([member for name, member in members.items() if name in kept])
+            row |= {JOINED_LABEL: int(clicked), JOINED_TIME: time}
+            if other_keys or JOINED_REQUEST in kept:
+                row[JOINED_REQUEST] = request_id
+            chunk += _line(row)
+            if len(chunk) >= _CHUNK_BYTES:
+                yield bytes(chunk)
+                chunk.clear()
+    yield bytes(chunk)

@@ -1,0 +1,89 @@
+"""A damaged file costs only what it held, and nothing stops in silence."""
+
+import signal
+import time
+
+import pytest
+
+from harness.processes import wait_for
+from harness.server import Server
+from model_store.bundle import file_names
+from model_store.feedback.joined import read_joined
+from model_store.feedback.settings import set_window
+from model_store.registry.jobs import Jobs, RetrainRequest
+from model_store.registry.paths import Span
+from model_store.registry.rollout import Rollout
+from tests.helpers import LOGGING, exported, feedback, overwrite
+from training.feedback.upkeep import join_closed
+
+
+def test_damaged_files_are_named_and_set_aside(store, records):
+    paths = store.paths
+    set_window(paths, 1)
+    job = Jobs(store).submit(RetrainRequest(feedback=True))
+    cut = paths.joined_file(Span(time.time() - 9, time.time() - 8, "0" * 8))
+    for path in (paths.job_record(job.job_id), paths.schedule, paths.live_accuracy, cut):
+        path.write_bytes(b"")
+    with Server(store.root, **LOGGING) as server:
+        for route in ("/jobs", "/schedule", "/live", "/feedback/export"):
+            server.admin.get(route).raise_for_status()
+        names = " ".join(server.admin.get("/live").json()["damaged_files"])
+        assert all(name in names for name in ("job.json", "schedule.json", cut.name))
+        assert server.metric("damaged_files") >= 3
+        wait_for(lambda: server.client.get("/healthz").json()["status"] == "degraded")
+        feedback(server, request_id=server.predict(records)["request_id"], shown=[0])
+        assert wait_for(lambda: exported(server))
+
+
+def test_damage_in_the_log_costs_only_the_requests_that_it_hit(store, records):
+    with Server(store.root, attribution_seconds=10**6, **LOGGING) as server:
+        for _ in range(3):  # Each waits for a flush of its own.
+            feedback(server, request_id=server.predict(records[:1])["request_id"], shown=[0])
+    first = store.paths.requests_files()[0]
+    first.write_bytes(bytes(200).replace(b"\0", b"\x7f") + first.read_bytes()[200:])
+    join_closed(store, time.time() + 10**7)
+    assert sum(map(len, read_joined(store.paths))) == 2
+
+
+def test_a_join_that_has_stopped_shows(store):
+    set_window(store.paths, 1)
+    store.paths.requests_file(Span(time.time() - 999, time.time() - 998, "0" * 8)).touch()
+    with store.lock("monitor"), Server(store.root, **LOGGING) as server:
+        assert server.metric("join_lag_seconds") > 900
+        assert "behind" in wait_for(lambda: server.client.get("/healthz").json().get("problems"))[0]
+
+
+def test_a_table_that_changes_under_a_worker_is_noticed(store, records, expected):
+    table = store.bundle().path / file_names.EMBEDDINGS
+    content = table.read_bytes()
+    assert not table.stat().st_mode & 0o222
+    with Server(store.root) as server:
+        overwrite(table, content[:200] + bytes(len(content) - 200))
+        wait_for(lambda: "embeddings.npy is damaged" in server.client.get("/readyz").text)
+        overwrite(table, content)
+        wait_for(lambda: server.client.get("/readyz").is_success)
+        assert server.scores(records) == pytest.approx(expected["v1"], abs=1e-6)
+
+
+def test_the_last_good_state_returns(store):
+    Rollout(store, "test").activate("v2")
+    store.paths.state.write_text("{")
+    assert store.state().serving.active == "v2"
+    store.paths.state.unlink()
+    assert store.state().serving.active == "v2"
+
+
+def test_a_replica_that_was_frozen_through_a_swap_never_answers_with_the_old_version(
+    store, records
+):
+    with Server(store.root) as server:
+        server.predict(records[:1])
+        server.process.send_signal(signal.SIGSTOP)
+        Rollout(store, "test").activate("v2")
+        server.process.send_signal(signal.SIGCONT)
+        reply = wait_for(
+            lambda: (
+                server.client.post("/predict", json={"records": records[:1]}).json().get("version")
+            )
+        )
+        assert reply == "v2"

@@ -1,0 +1,57 @@
+"""Scores with the real values of training-only fields, such as where a record was shown.
+
+A reply's scores assume a fixed value, so they cannot be compared with the clicks.
+"""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import compress, islice
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from model_store.common.errors import UserError
+from model_store.common.names import fold_name
+from model_store.features.cells.from_json import ABSENT, to_cells
+from model_store.features.cells.values import LEFT_OUT
+from model_store.feedback.joined import merged_records
+from model_store.registry.store import Store
+from model_store.scoring.scorer import Scorer
+
+_BATCH_BYTES = 4 << 20
+
+
+@lru_cache(maxsize=4)
+def _scorer(store: Store, version: str) -> Scorer | None:
+    """None if the version has no training-only field."""
+    try:
+        bundle = store.bundle(version)
+        return Scorer(bundle) if bundle.schema.training_only_names else None
+    except UserError:  # It has been removed, and with it any interest in its accuracy.
+        return None
+
+
+def _rescored(scorer: Scorer, table: pa.Table, chosen: np.ndarray) -> Iterator[np.ndarray]:
+    """NaN where a value is lacking."""
+    schema = scorer.bundle.schema
+    names = [fold_name(field.name) for field in schema.fields]
+    longest = sum(pc.max(pc.binary_length(table[n])).as_py() or 0 for n in ("context", "record"))
+    records = compress(merged_records(table), chosen)
+    while batch := list(islice(records, min(_BATCH_BYTES // longest + 1, scorer.batch_limit))):
+        rows = [tuple([each[n][1] if n in each else ABSENT for n in names]) for each in batch]
+        encoded = scorer.encoder.encode(to_cells(rows, np.arange(len(names)), len(names))[0])
+        has_all = [each.keys() >= schema.training_only_names for each in batch]
+        is_good = (encoded.status < LEFT_OUT).all(axis=1) & np.array(has_all)
+        yield np.where(is_good, scorer.score(encoded), np.nan)
+
+
+def scores_as_shown(store: Store, table: pa.Table, prefix: str) -> pa.Array:
+    """For joined rows' served scores or, with the prefix `compared_`, their second opinions."""
+    versions = table[f"{prefix}version"]
+    scores = np.array(table[f"{prefix}probability"].to_numpy())
+    for version in pc.unique(versions).drop_null().to_pylist():
+        if scorer := _scorer(store, version):
+            chosen = pc.equal(versions, version).fill_null(False).to_numpy()
+            scores[chosen] = np.concatenate(list(_rescored(scorer, table, chosen)))
+    return pa.array(scores, from_pandas=True)
