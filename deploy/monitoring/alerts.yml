@@ -53,6 +53,23 @@ groups:
         for: 2m
         labels: {severity: warning}
         annotations: {summary: "Impressions are not being logged; check the store's disk."}
+      - alert: JoinBehind
+        expr: >-
+          max(ctrserve_join_lag_seconds) > 300
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "Feedback is not being joined, or the join has fallen behind."}
+      - alert: BackgroundFailing
+        expr: >-
+          sum by (task) (increase(ctrserve_background_failures_total[5m])) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "In a worker, {{ $labels.task }} keeps failing; its log has the cause."}
+      - alert: FilesDamaged
+        expr: >-
+          max(ctrserve_damaged_files) > 0
+        labels: {severity: warning}
+        annotations: {summary: "Damaged files were set aside; /admin/live names them."}
       - alert: FieldDrifted
         expr: >-
           max by (field) (ctrserve_drift_psi) > 0.25

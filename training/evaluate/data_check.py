@@ -264,7 +264,6 @@ def check_log(now: Measured, earlier: list[Profile], scorer: Scorer) -> list[Fin
     findings = [
         *_check_click_rate(now, earlier, scorer.version),
         *_check_repeats(now, earlier),
-        *_check_views(now, earlier),
         *_check_stretches(now, earlier),
         *_check_heaviest(now.profile, earlier),
         *_check_volume(now.profile, earlier),
@@ -274,5 +273,7 @@ def check_log(now: Measured, earlier: list[Profile], scorer: Scorer) -> list[Fin
         before = [each.fields[name] for each in earlier if name in each.fields]
         if finding := _check_field(name, profile, before or [in_training[name]], now.sampled_rows):
             findings.append(finding)
-    # A broken field or click rate weakens the signal as well, and is the cause to name.
-    return findings or list(_check_signal(now, earlier, scorer.bundle))
+    # A broken field or click rate weakens the signal as well, and is the cause to name. Shuffled
+    # labels in turn leave page views without a click.
+    findings = findings or list(_check_signal(now, earlier, scorer.bundle))
+    return findings or list(_check_views(now, earlier))

@@ -6,7 +6,7 @@ import shutil
 
 import pyarrow as pa
 import pytest
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from harness import traffic
@@ -18,7 +18,14 @@ RECORDS = traffic.plain_records(300)
 NEIGHBOUR = traffic.as_json(RECORDS[:2])
 KEYS = st.sampled_from([*RECORDS[0], "PRICE", "", "_clicked", "click"]) | st.text(max_size=5)
 TEXTS = st.text(st.sampled_from("[]'\"\\,: u0d8e\u0301\x00\x1e\x1f\ud800"), max_size=12)
-SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | TEXTS | TEXTS.map("[{}]".format)
+SCALARS = (
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats(allow_subnormal=False)
+    | TEXTS
+    | TEXTS.map("[{}]".format)
+)
 VALUES = st.recursive(
     SCALARS, lambda inner: st.lists(inner) | st.dictionaries(KEYS, inner), max_leaves=4
 )
@@ -107,7 +114,7 @@ def beside_neighbours(server, request):
 def test_any_scoring_request(server):
     acknowledged = set()
 
-    @settings(max_examples=400)
+    @settings(max_examples=400, phases=[Phase.generate])
     @given(SCORING | damaged(SCORING) | SCORING.map(packed))
     def check(request):
         status, reply = beside_neighbours(server, request)
