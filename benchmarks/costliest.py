@@ -19,7 +19,7 @@ from harness.traffic import Request
 RECORD = traffic.plain_records(1)[0]
 EMPTY = dict.fromkeys(RECORD)
 # Just under each size at which a request takes another path, or is refused.
-SIZES = [30 << 10, 124 << 10, 1000 << 10, 16_000 << 10]
+SIZES = [30 << 10, 62 << 10, 124 << 10, 1000 << 10, 16_000 << 10]
 ACCENTS = "a" + "\u0301\u0316" * 250
 
 

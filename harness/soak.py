@@ -146,9 +146,7 @@ class Soak:
                 self._stopping.set()
             for each in work:
                 each.result()
-        paths = self.store.paths
-        wait_for(lambda: not paths.requests_files())
-        wait_for(lambda: len(paths.closed_files()) == len(paths.joined_files()))
+        wait_for(lambda: not self.store.paths.unjoined_files())
 
     def audit(self, folder):
         """Asserts every promise, and returns how many rows were joined."""

@@ -10,6 +10,6 @@ BEHIND_SECONDS = 120
 
 
 def join_lag(paths: StorePaths) -> float:
-    """Seconds since the window closed on the oldest requests that the monitor has not taken."""
-    ends = [Span.of(path).last for path in paths.requests_files()]
+    """Seconds since the window closed on the oldest requests that have not been joined."""
+    ends = [Span.of(path).last for path in paths.unjoined_files()]
     return max(time.time() - min(ends) - read_window(paths), 0) if ends else 0.0

@@ -54,6 +54,7 @@ class StorePaths:
         self.window = self.log / "window.json"
         self.writers = self.log / "writers"
         self.requests = self.log / "requests"
+        self.closing = self.log / "closing"
         self.closed = self.log / "closed"
         self.feedback = self.log / "feedback"
         self.joined = self.log / "joined"
@@ -126,7 +127,8 @@ class StorePaths:
     def create_log(self) -> None:
         """Only the owner may read it, since it holds users' features."""
         self.log.mkdir(mode=0o700, parents=True, exist_ok=True)
-        for folder in (self.writers, self.requests, self.closed, self.feedback, self.joined):
+        stages = self.requests, self.closing, self.closed
+        for folder in (*stages, self.writers, self.feedback, self.joined):
             folder.mkdir(exist_ok=True)
 
     def requests_file(self, span: Span) -> Path:
@@ -136,16 +138,26 @@ class StorePaths:
         """Those that still take feedback, oldest first."""
         return sorted(self.requests.glob("*.arrows"))
 
+    def closing_file(self, span: Span) -> Path:
+        return self.closing / f"{span.name}.arrows"
+
+    def closing_files(self) -> list[Path]:
+        """Those that take no more feedback, and have not been joined."""
+        return sorted(self.closing.glob("*.arrows"))
+
+    def unjoined_files(self) -> list[Path]:
+        return [*self.requests_files(), *self.closing_files()]
+
     def closed_file(self, span: Span) -> Path:
         return self.closed / f"{span.name}.arrows"
 
     def closed_files(self) -> list[Path]:
-        """Oldest first."""
+        """Those that have been joined, oldest first."""
         return sorted(self.closed.glob("*.arrows"))
 
     def open_files(self) -> list[Path]:
         """The requests and the feedback that wait to be joined."""
-        return [*self.requests_files(), *self.feedback.glob("*/*")]
+        return [*self.unjoined_files(), *self.feedback.glob("*/*")]
 
     def ledger(self, writer: str) -> Path:
         return self.writers / writer

@@ -17,7 +17,7 @@ from service.telemetry.tally import Tally
 
 UPLOAD_PATH = "/admin/datasets"
 # Pydantic reads these in one step, and finds a fault in every few bytes of the worst.
-_ADMIN_BODY_BYTES = 128 << 10
+_ADMIN_BODY_BYTES = 64 << 10
 _BODY_SECONDS = 30
 # Large bodies in hand may add up to this many times the largest one allowed.
 _LARGE_BODIES = 4
@@ -124,7 +124,7 @@ class Gateway:
                 body = message.get("body", b"")
                 if message.get("more_body") or len(body) > limit:
                     body = await self._read_rest(message, receive, limit, held)
-                if packing := headers.get(b"content-encoding"):
+                if (packing := headers.get(b"content-encoding")) and body:
                     body = await aside(unpack, body, packing, limit)
                     self._hold(held, len(body), limit)
             if scoring:

@@ -39,7 +39,11 @@ class LoadedVersion:
         """Score parts of one type and layout as one batch."""
         started = perf_counter()
         first = parts[0]
-        found = first.found if type(first) is Slice else encode_parts(cast(Sequence[Part], parts))
+        if type(first) is Slice:
+            found = first.found
+            started -= first.encoding_seconds
+        else:
+            found = encode_parts(cast("Sequence[Part]", parts))
         after_encoding = perf_counter()
         embedded = self.scorer.embed(found.encoded)
         after_embedding = perf_counter()

@@ -1,6 +1,8 @@
 """A heavy request is encoded off the event loop, and scored there a slice at a time."""
 
+import math
 from collections.abc import AsyncIterator, Iterator
+from time import perf_counter
 from typing import NamedTuple
 
 from model_store.features.encoder import Encoded
@@ -19,6 +21,7 @@ class Slice(NamedTuple):
     size: int
     request_size: int
     found: EncodedParts
+    encoding_seconds: float
     bytes: int = BATCH_BYTES
 
 
@@ -29,13 +32,15 @@ async def decode(payload: Payload, layouts: Layouts, max_records: int) -> Decode
 
 
 def _next_slices(parts: Iterator[Part], request_size: int) -> list[Slice]:
+    started = perf_counter()
     part = next(parts)
     encoded, _, unused_keys = encode_or_raise(part)
+    seconds = (perf_counter() - started) / math.ceil(part.size / BATCH_RECORDS)
     slices = []
     for first in range(0, part.size, BATCH_RECORDS):
         piece = Encoded._make(array[first : first + BATCH_RECORDS] for array in encoded)
         found = EncodedParts(piece, {}, {} if first else unused_keys)
-        slices.append(Slice(part.layout, len(piece.ids), request_size, found))
+        slices.append(Slice(part.layout, len(piece.ids), request_size, found, seconds))
     return slices
 
 

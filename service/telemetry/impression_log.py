@@ -63,6 +63,7 @@ class ImpressionLog(threading.Thread):
         self._ledgers: dict[str, Ledger] = {}
         # Every request up to this writer's tick is in the queue, or was before.
         self._issued = ("", 0)
+        self._writer = ""
         self._last_ticks: dict[str, int] = {}  # Of each writer's written requests
         self._last_span_end = 0
         # Each is added to by one thread alone, so they need no lock.
@@ -163,7 +164,7 @@ class ImpressionLog(threading.Thread):
         served = [role in SERVED_ROLES for role in roles]
         if not any(served) and not path.exists():  # Second opinions, on a file that has closed
             return 0
-        if span.writer not in self._ledgers:
+        if any(served) and span.writer not in self._ledgers:
             self._ledgers[span.writer] = Ledger(self._paths, span.writer)
         bodies = [
             each.body if is_served else None
@@ -181,10 +182,11 @@ class ImpressionLog(threading.Thread):
 
     def _record_progress(self, writer: str, issued: int) -> None:
         """`writer` and `issued` are from before the queue was emptied."""
-        for name, ledger in list(self._ledgers.items()):
+        for name, ledger in self._ledgers.items():
             written = self._last_ticks.get(name, 0)
             ends_file = name == writer and ledger.tick < self._last_span_end <= issued
             if written > ledger.tick or ends_file:
                 ledger.record(max(written, issued) if name == writer else written)
-            if name != writer and name != self._issued[0]:  # The clock has stepped back.
-                self._ledgers.pop(name).close()
+        if writer != self._writer and self._writer in self._ledgers:  # The clock has stepped back.
+            self._ledgers.pop(self._writer).close()
+        self._writer = writer

@@ -1,6 +1,8 @@
 """A damaged file costs only what it held, and nothing stops in silence."""
 
+import os
 import signal
+import subprocess
 import time
 
 import pytest
@@ -87,3 +89,17 @@ def test_a_replica_that_was_frozen_through_a_swap_never_answers_with_the_old_ver
             )
         )
         assert reply == "v2"
+
+
+def test_a_read_only_store_serves(store, records, expected):
+    subprocess.run(["chmod", "-R", "a-w", store.root], check=True)
+    # Root may write anywhere, unless it gives that up.
+    prefix = [] if os.getuid() else ["setpriv", "--bounding-set", "-dac_override"]
+    try:
+        with Server(store.root, prefix, job_worker=True, admin_token=None) as server:
+            assert server.scores(records) == pytest.approx(expected["v1"], abs=1e-6)
+            assert server.client.get("/healthz").json() == {"status": "ok"}
+            assert "the store is read-only" in server.output
+            assert '"error"' not in server.output
+    finally:
+        subprocess.run(["chmod", "-R", "u+w", store.root], check=True)

@@ -23,19 +23,19 @@ def _is_complete(paths: StorePaths, span: Span) -> bool:
     return not (progress and progress.is_alive and progress.tick < span.last * TICKS_A_SECOND)
 
 
-def _unjoined(paths: StorePaths) -> list[Path]:
-    joined = {path.stem for path in paths.joined_files()}
-    return [path for path in paths.closed_files() if path.stem not in joined]
-
-
 def _try_joining(store: Store, requests: Path) -> None:
+    span = Span.of(requests)
     requests.touch()  # If it kills the monitor, the others go first next time.
     try:
-        join_file(store, requests)
+        # Format 1 left joined requests among the open ones.
+        if not store.paths.joined_file(span).exists():
+            join_file(store, requests)
     except OSError:
         raise
     except Exception as error:
         move_aside(store.paths, requests, f"joining it raised {type(error).__name__}")
+    else:
+        requests.rename(store.paths.closed_file(span))
 
 
 def join_closed(store: Store, now: float) -> int:
@@ -47,19 +47,15 @@ def join_closed(store: Store, now: float) -> int:
     paths = store.paths
     paths.create_log()
     window = read_window(paths)
-    cut_short = sorted(_unjoined(paths), key=lambda path: path.stat().st_mtime)
-    count = 0
     for requests in paths.requests_files():
         span = Span.of(requests)
         if span.last + window + _OPINION_SECONDS < now and _is_complete(paths, span):
-            closed = requests.rename(paths.closed_file(span))
-            sync(paths.requests)
-            if not paths.joined_file(span).exists():  # Format 1 left joined requests in place.
-                _try_joining(store, closed)
-                count += 1
-    for closed in cut_short:
-        _try_joining(store, closed)
-    return count + len(cut_short)
+            requests.rename(paths.closing_file(span))
+    if closing := sorted(paths.closing_files(), key=lambda path: path.stat().st_mtime):
+        sync(paths.requests)
+    for requests in closing:
+        _try_joining(store, requests)
+    return len(closing)
 
 
 def _excess(files: list[Path], megabytes: float, oldest: float, other_bytes: int = 0) -> list[Path]:
@@ -76,8 +72,7 @@ def _excess(files: list[Path], megabytes: float, oldest: float, other_bytes: int
 
 def prune_log(paths: StorePaths, settings: LoopSettings, now: float) -> None:
     """Nothing that waits to be joined is ever removed; sampling keeps that within its budget."""
-    unjoined = set(_unjoined(paths))
-    waiting = [Span.of(path) for path in [*paths.requests_files(), *unjoined]]
+    waiting = map(Span.of, paths.unjoined_files())
     needed = min([now - read_window(paths), *(span.first for span in waiting)])
     for folder, first in paths.feedback_folders().items():
         if first + 2 * FEEDBACK_FOLDER_SECONDS < needed:
@@ -87,12 +82,10 @@ def prune_log(paths: StorePaths, settings: LoopSettings, now: float) -> None:
             ledger.unlink()
 
     oldest = now - settings.log_max_days * _DAY
-    done = [path for path in paths.closed_files() if path not in unjoined]
     open_bytes = sum(map(size_of, paths.open_files()))
-    for path in _excess(done, settings.log_max_mb, oldest, open_bytes):
+    for path in _excess(paths.closed_files(), settings.log_max_mb, oldest, open_bytes):
         path.unlink()
     for path in _excess(paths.joined_files(), settings.history_max_mb, oldest):
-        paths.closed_file(Span.of(path)).unlink(missing_ok=True)  # Or it would be joined again.
         path.unlink()
     for path in paths.damaged_files():
         if path.stat().st_ctime < oldest:

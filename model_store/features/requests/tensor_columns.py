@@ -20,7 +20,7 @@ _DTYPES = {"BOOL": "?", "FP16": "<f2", "BF16": "<u2", "FP32": "<f4", "FP64": "<f
 # From here on, a narrow float skips whole numbers.
 _FIRST_GAP = {"FP16": 2**11, "BF16": 2**8, "FP32": 2**24}
 # NumPy keeps the GIL while it writes floats as text.
-_FLOATS_AT_A_TIME = 8192
+_FLOATS_AT_A_TIME = 1024
 
 Size = Annotated[int, msgspec.Meta(ge=0, le=2**31)]
 

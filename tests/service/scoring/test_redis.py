@@ -112,3 +112,12 @@ def test_a_password_with_a_stray_character_is_refused_and_never_printed(password
     with pytest.raises(UserError, match="%2F") as refusal:
         check_url(f"redis://:{password}@127.0.0.1:1/0")
     assert "cret" not in str(refusal.value)
+
+
+def test_a_wrong_password_is_said(store, cache, records, plain):
+    cache.client.config_set("requirepass", "right")
+    with Server(store.root, redis_url=cache.url.replace("//", "//:mistaken@")) as server:
+        wait_for(lambda: server.metric("redis_errors_total", call="connect"))
+        assert server.scores(records) == plain
+        assert "the password was refused" in server.output
+        assert "mistaken" not in server.output
