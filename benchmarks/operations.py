@@ -16,6 +16,7 @@ from benchmarks import common
 from harness.processes import CTRSERVE, Process
 from harness.redis_servers import Redis, RedisCluster
 from harness.server import Server
+from harness.traffic import arrow_body
 from model_store.bundle import file_names
 from model_store.features.requests.json import encode_records
 from model_store.registry.store import Store
@@ -210,11 +211,8 @@ def overload(options):
 
 def large_requests(options):
     store, records = common.served_store(options.work), common.request_records()[:10_000]
-    table, sink = pa.Table.from_pylist(records), pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, table.schema) as writer:
-        writer.write(table)
     formats = {
-        "Arrow": ("application/vnd.apache.arrow.stream", sink.getvalue().to_pybytes()),
+        "Arrow": ("application/vnd.apache.arrow.stream", arrow_body(pa.Table.from_pylist(records))),
         "JSON": ("application/json", json.dumps({"records": records}).encode()),
     }
     rows = []

@@ -35,8 +35,8 @@ class Request(NamedTuple):
         return client.post(self.path, content=self.body, headers=self.headers)
 
 
-def labelled_records(rows, seed=0):
-    random = np.random.default_rng(seed)
+def labelled_records(rows, day=0):
+    random = np.random.default_rng(day)
     records = []
     for second in np.sort(random.integers(86400, size=rows)).tolist():
         item, price = int(random.integers(12)), round(float(random.lognormal(2, 1)), 2)
@@ -45,9 +45,9 @@ def labelled_records(rows, seed=0):
         record = {
             "click": int(random.random() < 1 / (1 + np.exp(-logit))),
             "item_id": f"i{item}",
-            "price": price,
+            "price": price if second % 20 else None,
             "member": member,
-            "timestamp": 1_700_000_000 + second,
+            "timestamp": 1_700_000_000 + day * 86400 + second,
             "history": [f"i{past}" for past in random.integers(12, size=random.integers(4))],
             "taste": taste,
             "page": f"/p/{random.integers(100)}",
@@ -56,10 +56,10 @@ def labelled_records(rows, seed=0):
     return records
 
 
-def plain_records(rows, seed=0):
+def plain_records(rows, day=0):
     return [
         {key: value for key, value in record.items() if key != "click"}
-        for record in labelled_records(rows, seed)
+        for record in labelled_records(rows, day)
     ]
 
 

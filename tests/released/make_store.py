@@ -13,14 +13,12 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-import numpy as np
 import tomli_w
 
 from harness.processes import CTRSERVE, wait_for
 from harness.server import Server
+from harness.traffic import labelled_records
 
-DAY = 86400
-FIRST_DAY = 1_700_000_000
 COLUMNS = {"page": {"type": "hashed", "buckets": 16}}
 SMALL = {"hidden": [8]}
 # Every backbone's weights are a stored format, which a warm start reads.
@@ -39,28 +37,6 @@ NETWORKS = {
     "autoint": SMALL,
     "ipnn": SMALL,
 }
-
-
-def day_of_traffic(day, rows=6000):
-    """Records with a field of every type, and their label as `click`."""
-    random = np.random.default_rng(day)
-    records = []
-    for second in np.sort(random.integers(DAY, size=rows)).tolist():
-        item, price = int(random.integers(12)), round(float(random.lognormal(2, 1)), 2)
-        member, taste = bool(random.integers(2)), random.normal(size=2).round(3).tolist()
-        logit = item % 3 - 0.5 * np.log(price) + member + 0.5 * taste[0] - 1.5
-        record = {
-            "click": int(random.random() < 1 / (1 + np.exp(-logit))),
-            "item_id": f"i{item}",
-            "price": price if second % 20 else None,
-            "member": member,
-            "timestamp": FIRST_DAY + day * DAY + second,
-            "history": [f"i{past}" for past in random.integers(12, size=random.integers(4))],
-            "taste": taste,
-            "page": f"/p/{random.integers(100)}",
-        }
-        records.append(record)
-    return records
 
 
 def as_json_lines(records):
@@ -87,14 +63,16 @@ def _show_and_click(server, records):
 
 
 def _use(folder, env):
-    store, traffic = folder / "store", day_of_traffic(2, 900)
+    store, traffic = folder / "store", labelled_records(900, 2)
     options = {
         "prefix": ["env", "-C", folder, *env],
         "log_impressions": True,
         "feedback_key": "key",
     }
     with Server(store, job_worker=True, attribution_seconds=2, **options) as server:
-        upload = server.admin.post("/datasets", content=as_json_lines(day_of_traffic(1))).json()
+        upload = server.admin.post(
+            "/datasets", content=as_json_lines(labelled_records(6000, 1))
+        ).json()
         job = server.admin.post("/retrain", json={"dataset": upload["dataset"]}).json()
         assert server.wait_for_job(job["job_id"])["activated"]
         joined = _show_and_click(server, traffic[:600])
@@ -102,7 +80,7 @@ def _use(folder, env):
         wait_for(lambda: server.admin.get("/live").json()["versions"])
     with Server(store, **options) as server:
         pending = _show_and_click(server, traffic[600:])
-        schedule = {"every_seconds": DAY, "min_new_rows": 10**6, "settings": {"seed": 1}}
+        schedule = {"every_seconds": 86400, "min_new_rows": 10**6, "settings": {"seed": 1}}
         server.admin.put("/schedule", json=schedule).raise_for_status()
         server.admin.put("/shadow", json={"version": "v2"}).raise_for_status()
         replies = {
@@ -135,12 +113,12 @@ def main(checkout, output):
     env = [f"PYTHONPATH={Path(checkout).absolute()}"]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        (folder / "day.jsonl").write_text(as_json_lines(day_of_traffic(0)))
+        (folder / "day.jsonl").write_text(as_json_lines(labelled_records(6000, 0)))
         _train(folder, env, frnet={"hidden": 8})
         for model, network in NETWORKS.items():
             _train(folder, env, model=model, network=network)
         expected = _use(folder, env)
-        expected["records"] = day_of_traffic(3, 20)
+        expected["records"] = labelled_records(20, 3)
         expected["records"][0] |= {"item_id": "new", "history": ["new"], "taste": None}
         expected["scores"] = _scores(folder, env, expected["records"])
         (folder / "expected.json").write_text(json.dumps(expected))

@@ -9,11 +9,12 @@ import pytest
 
 from harness.processes import wait_for
 from harness.server import Server
+from harness.traffic import labelled_records
 from model_store.features.requests.json import encode_records
 from model_store.registry.store import Store
 from model_store.scoring.scorer import Scorer, to_probabilities
 from tests.helpers import ctrserve, score, write_json_lines
-from tests.released.make_store import as_json_lines, day_of_traffic
+from tests.released.make_store import as_json_lines
 from training.data.rows import Rows
 from training.models.click_model import load_model
 
@@ -80,7 +81,7 @@ def test_it_serves_and_joins_its_pending_feedback(store, released):
 
 def test_it_retrains_from_the_released_weights_and_rolls_back(store, released):
     with Server(store.root, job_worker=True) as server:
-        content = as_json_lines(day_of_traffic(4, 20_000))
+        content = as_json_lines(labelled_records(20_000, 4))
         upload = server.admin.post("/datasets", content=content).json()
         job = server.admin.post("/retrain", json={"dataset": upload["dataset"]}).json()
         job = server.wait_for_job(job["job_id"])
