@@ -103,10 +103,13 @@ class Worker:
         threads: list[VersionWatcher | ImpressionLog] = [self.watcher]
         if self.log:
             import_module("model_store.feedback.requests_log")  # Before any request waits for it
+            self.engine.pass_time()
             threads.append(self.log)
         for thread in threads:
             thread.start()
         await asyncio.to_thread(self.watcher.first_load_ended.wait, _FIRST_LOAD_SECONDS)
+        if self.log:
+            await asyncio.to_thread(self.log.has_started.wait, _FIRST_LOAD_SECONDS)
         sys.setswitchinterval(_GIL_TURN_SECONDS)
         gc.freeze()  # Later collections then skip everything that the imports made.
         tasks = [

@@ -1,6 +1,6 @@
 """The joined log: shown records whose attribution window has closed, with their labels."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -95,3 +95,8 @@ def read_joined(
             for table in _read_groups(paths, path, columns):
                 if len(recent := table.filter(table["time"].to_numpy() > since)):
                     yield recent
+
+
+def has_values(members: dict[str, tuple[str, Any]], names: Collection[str]) -> bool:
+    """Whether one of `merged_records` has a value for each of these folded names."""
+    return all(name in members and members[name][1] not in (None, "") for name in names)

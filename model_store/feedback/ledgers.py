@@ -11,15 +11,19 @@ from model_store.registry.paths import StorePaths
 class Ledger:
     """The writer's side. It holds the file's lock for as long as it may write more."""
 
-    def __init__(self, paths: StorePaths, writer: str) -> None:
-        self.tick = 0
+    def __init__(self, paths: StorePaths, writer: str, tick: int = 0) -> None:
+        paths.create_log()
         path = paths.ledger(writer)
         with ExitStack() as stack:
             stack.enter_context(locked(path))
             self._file = stack.enter_context(path.open("r+b", buffering=0))
-            self.record(0)  # Later writes then need no free space.
+            self.record(tick)  # Later writes then need no free space.
             sync(path.parent)
             self.close = stack.pop_all().close
+
+    @property
+    def is_deleted(self) -> bool:
+        return not os.fstat(self._file.fileno()).st_nlink
 
     def record(self, tick: int) -> None:
         os.pwrite(self._file.fileno(), b"%016x" % tick, 0)

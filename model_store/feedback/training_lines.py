@@ -8,7 +8,7 @@ import msgspec
 from model_store.common.input_files import MAX_JSON_LINE_BYTES
 from model_store.common.names import JOINED_LABEL, JOINED_NAMES, JOINED_REQUEST, JOINED_TIME
 from model_store.features.requests.limits import MAX_KEYS
-from model_store.feedback.joined import RECORD_COLUMNS, merged_records, read_joined
+from model_store.feedback.joined import RECORD_COLUMNS, has_values, merged_records, read_joined
 from model_store.registry.paths import StorePaths
 
 _CHUNK_BYTES = 1 << 20
@@ -46,7 +46,7 @@ def training_lines(
     for table in read_joined(paths, since, [*RECORD_COLUMNS, "clicked", "time"]):
         added = (table[name].to_pylist() for name in ("clicked", "time", "request_id"))
         for members, clicked, time, request_id in zip(merged_records(table), *added, strict=True):
-            if not all(name in members for name in required):
+            if required and not has_values(members, required):
                 continue
             if len(kept) < room and not kept.issuperset(members):
                 kept.update(

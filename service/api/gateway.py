@@ -3,6 +3,7 @@
 import asyncio
 import hmac
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from time import perf_counter
 
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -19,6 +20,7 @@ UPLOAD_PATH = "/admin/datasets"
 # Pydantic reads these in one step, and finds a fault in every few bytes of the worst.
 _ADMIN_BODY_BYTES = 64 << 10
 _BODY_SECONDS = 30
+_DISCARD_SECONDS = 3
 # Large bodies in hand may add up to this many times the largest one allowed.
 _LARGE_BODIES = 4
 _LARGE_BODY_BYTES = 64 << 10
@@ -113,6 +115,7 @@ class Gateway:
         scoring = path == "/predict" and scope["method"] == "POST"
         status, reply = 200, None
         held = _Held()
+        is_read = False
         try:
             if not scoring or self._settings.api_key:
                 self._authorise(path, headers)
@@ -124,6 +127,7 @@ class Gateway:
                 body = message.get("body", b"")
                 if message.get("more_body") or len(body) > limit:
                     body = await self._read_rest(message, receive, limit, held)
+                is_read = True
                 if (packing := headers.get(b"content-encoding")) and body:
                     body = await aside(unpack, body, packing, limit)
                     self._hold(held, len(body), limit)
@@ -133,6 +137,9 @@ class Gateway:
                 status = await self._through_api(scope, body, receive, send)
         except UserError as error:
             status, reply = error_reply(error.status, error.code, str(error))
+            is_early = isinstance(error, Unauthorized | TooLarge) and not is_read
+            if is_early and headers.get(b"connection") == b"close" and b"expect" not in headers:
+                await _discard_body(receive)
         except Exception as error:
             log_failure("request failed", error)
             status, reply = error_reply(
@@ -163,6 +170,14 @@ class Gateway:
 
         await self._api(scope, replay, watch)
         return int(scope.get("replied", 499))
+
+
+async def _discard_body(receive: Receive) -> None:
+    """Closing a connection with a body unread resets it, and the client never sees the reply."""
+    with suppress(TimeoutError):
+        async with asyncio.timeout(_DISCARD_SECONDS):
+            while (await asyncio.wait_for(receive(), _DISCARD_SECONDS / 10)).get("more_body"):
+                pass
 
 
 def _check_size(size: int, limit: int) -> None:

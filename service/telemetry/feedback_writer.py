@@ -17,7 +17,7 @@ from service.telemetry.tally import Tally
 
 _PATIENCE_SECONDS = 5.0
 _RETRY_SECONDS = 0.025
-# A writer's ledger appears with its first flush.
+# After the clock has stepped back, the new writer's ledger takes a moment to appear.
 _YOUNG_SECONDS = 2.0
 
 # Only an accepted event will be joined.

@@ -70,6 +70,7 @@ class ImpressionLog(threading.Thread):
         self._offered_bytes = self._added_bytes = 0
         self._counted_bytes = self._written_bytes = 0
         self._stopping = threading.Event()
+        self.has_started = threading.Event()
 
     def takes(self, payload: Payload, records: int) -> bool:
         """Whether to log a request."""
@@ -90,7 +91,7 @@ class ImpressionLog(threading.Thread):
             self._issued = scored.writer, scored.tick
 
     def pass_time(self, writer: str, tick: int) -> None:
-        """So that an idle writer's last file can be closed."""
+        """So that an idle writer's last file can be closed. Call it once before `start`."""
         self._issued = writer, tick
 
     def stop(self) -> None:
@@ -100,7 +101,7 @@ class ImpressionLog(threading.Thread):
     def run(self) -> None:
         is_last = False
         while not is_last:
-            is_last = self._stopping.wait(FLUSH_SECONDS)
+            is_last = self.has_started.is_set() and self._stopping.wait(FLUSH_SECONDS)
             with self._failures.caught("impression logging"):
                 try:
                     self._flush()
@@ -109,6 +110,7 @@ class ImpressionLog(threading.Thread):
                     if not self.problem:
                         _log.error("impression logging has stopped", cause=str(error))
                     self.problem = str(error)
+            self.has_started.set()
 
     def _span_of(self, scored: Scored) -> Span:
         first = scored.tick // (TICKS_A_SECOND * self._span_seconds) * self._span_seconds
@@ -138,6 +140,7 @@ class ImpressionLog(threading.Thread):
     def _flush(self) -> None:
         writer, tick = self._issued
         self._waiting.extend(self._take_streams())
+        self._keep_ledger(writer)
         if self._waiting or self.problem:
             self._paths.create_log()
             if shutil.disk_usage(self._paths.log).free < _SPARE_BYTES:
@@ -154,6 +157,14 @@ class ImpressionLog(threading.Thread):
         self.sampler.update(offered - self._counted_bytes, taken, stored)
         self._counted_bytes = offered
 
+    def _keep_ledger(self, writer: str) -> None:
+        """Without one, other replicas take the writer for dead."""
+        ledger = self._ledgers.get(writer)
+        if not ledger or ledger.is_deleted:
+            self._ledgers[writer] = Ledger(self._paths, writer, ledger.tick if ledger else 0)
+            if ledger:
+                ledger.close()
+
     def _write(self, span: Span, group: list[Scored]) -> int:
         """Returns how many bytes the file grew by."""
         # Only a service that logs pays for importing Arrow.
@@ -164,8 +175,8 @@ class ImpressionLog(threading.Thread):
         served = [role in SERVED_ROLES for role in roles]
         if not any(served) and not path.exists():  # Second opinions, on a file that has closed
             return 0
-        if any(served) and span.writer not in self._ledgers:
-            self._ledgers[span.writer] = Ledger(self._paths, span.writer)
+        if any(served):
+            self._keep_ledger(span.writer)
         bodies = [
             each.body if is_served else None
             for each, is_served in zip(payloads, served, strict=True)

@@ -1,6 +1,7 @@
 """A damaged file costs only what it held, and nothing stops in silence."""
 
 import os
+import shutil
 import signal
 import subprocess
 import time
@@ -103,3 +104,17 @@ def test_a_read_only_store_serves(store, records, expected):
             assert '"error"' not in server.output
     finally:
         subprocess.run(["chmod", "-R", "u+w", store.root], check=True)
+
+
+def test_the_loop_goes_on_after_its_folder_is_deleted(store, records):
+    def send_feedback():
+        return feedback(server, request_id=server.predict(records)["request_id"], shown=[0])
+
+    with Server(store.root, attribution_seconds=2, **LOGGING) as server:
+        assert send_feedback()["accepted"]
+        wait_for(lambda: exported(server))
+        store.paths.log.rename(store.root.parent / "log")
+        shutil.rmtree(store.root.parent / "log")
+        wait_for(store.paths.window.exists)
+        assert send_feedback()["accepted"]
+        assert len(wait_for(lambda: exported(server))) == 1

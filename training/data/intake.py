@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,7 +10,7 @@ import numpy as np
 from model_store.bundle.lineage import SourceFile
 from model_store.bundle.reader import Bundle
 from model_store.common.compiled import Doubles
-from model_store.common.names import fold_name
+from model_store.common.names import JOINED_LABEL, JOINED_TIME, fold_name
 from model_store.common.text import format_time
 from model_store.features.schema import Schema
 from model_store.recipe import Recipe
@@ -137,7 +137,12 @@ def read_intake(
     hashed_columns: list[str] | None = None,
 ) -> Intake:
     """With `fields_of`, that version's fields are kept."""
-    log = Log(read_batches(inputs.train, inputs.recipe.encoding), workspace / "log")
+    # Joined feedback has keys that no version checked, and nobody can mend it.
+    batches = (
+        replace(batch, lenient=batch.has(JOINED_LABEL) and batch.has(JOINED_TIME))
+        for batch in read_batches(inputs.train, inputs.recipe.encoding)
+    )
+    log = Log(batches, workspace / "log")
     schema, roles = decide_roles(log, inputs.recipe, fields_of.schema if fields_of else None)
     say(format_roles(roles, schema))
     intake = take_in(log, schema, inputs.recipe, hashed_columns)

@@ -15,7 +15,7 @@ from model_store.common.errors import UserError
 from model_store.common.names import fold_name
 from model_store.features.cells.from_json import ABSENT, to_cells
 from model_store.features.cells.values import LEFT_OUT
-from model_store.feedback.joined import merged_records
+from model_store.feedback.joined import has_values, merged_records
 from model_store.registry.store import Store
 from model_store.scoring.scorer import Scorer
 
@@ -41,7 +41,7 @@ def _rescored(scorer: Scorer, table: pa.Table, chosen: np.ndarray) -> Iterator[n
     while batch := list(islice(records, min(_BATCH_BYTES // longest + 1, scorer.batch_limit))):
         rows = [tuple([each[n][1] if n in each else ABSENT for n in names]) for each in batch]
         encoded = scorer.encoder.encode(to_cells(rows, np.arange(len(names)), len(names))[0])
-        has_all = [each.keys() >= schema.training_only_names for each in batch]
+        has_all = [has_values(each, schema.training_only_names) for each in batch]
         is_good = (encoded.status < LEFT_OUT).all(axis=1) & np.array(has_all)
         yield np.where(is_good, scorer.score(encoded), np.nan)
 

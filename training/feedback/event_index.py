@@ -3,7 +3,7 @@
 import mmap
 import re
 from array import array
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any, NamedTuple, Self
 
 import msgspec
@@ -30,6 +30,7 @@ class EventIndex:
 
     def __init__(self, paths: StorePaths, span: Span) -> None:
         self._stack = ExitStack()
+        self.damaged: list[bytes] = []  # The lines that `shown` could not read
         self._files: list[mmap.mmap] = []
         event = re.compile(rb'\["(([0-9a-f]{11})-%b-[0-9a-f]+)",\[' % span.writer.encode())
         found = array("Q")
@@ -67,12 +68,19 @@ class EventIndex:
         shown = Shown({}, {})
         for file, start in self._places[events].tolist():
             content = self._files[file]
-            with suppress(msgspec.DecodeError):  # Cut short by a crash, so never acknowledged.
-                event = _EVENT.decode(content[start : content.find(b"\n", start)])
+            # An event without its line's end was cut short by a crash, so never acknowledged.
+            if (end := content.find(b"\n", start)) < 0:
+                continue
+            try:
+                event = _EVENT.decode(content[start:end])
+            except ValueError:
+                self.damaged.append(content[start : end + 1])
+            else:
                 for position in event.shown:
                     shown.clicked.setdefault(position, False)
                 shown.clicked.update(dict.fromkeys(event.clicked, True))
                 for name, values in event.fields.items():
                     for position, value in zip(event.shown, values, strict=True):
-                        shown.fields.setdefault(position, {})[name] = value
+                        if value is not None:
+                            shown.fields.setdefault(position, {})[name] = value
         return shown

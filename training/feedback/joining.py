@@ -94,7 +94,7 @@ def _rows(store: Store, requests: Path, events: EventIndex) -> Iterator[Row]:
     second_opinions = _SecondOpinions(requests, events)
     for table in read_streams(requests):
         if table is None:
-            _set_aside(store, requests, "", b"", "a part of the file cannot be read")
+            _set_aside(store, requests, "part", b"", "a part of the file cannot be read")
             continue
         request_ids = table["request_id"].to_pylist()
         found = events.find(request_ids)
@@ -107,12 +107,16 @@ def _rows(store: Store, requests: Path, events: EventIndex) -> Iterator[Row]:
                     yield from _rows_of(logged, events.shown(places), opinions.get(request_id))
             except Exception as error:  # Its text may quote a feature value.
                 _set_aside(store, requests, request_id, logged["body"], type(error).__name__)
+    if events.damaged:
+        _set_aside(
+            store, requests, "events", b"".join(events.damaged), "some events cannot be read"
+        )
 
 
-def _set_aside(store: Store, requests: Path, request_id: str, body: bytes, cause: str) -> None:
-    kept = damaged_path(store.paths, requests, f".{request_id or 'part'}")
-    kept.write_bytes(body)
-    _log.error("left a logged request out of the join", kept=str(kept), cause=cause)
+def _set_aside(store: Store, requests: Path, what: str, content: bytes, cause: str) -> None:
+    kept = damaged_path(store.paths, requests, f".{what}")
+    kept.write_bytes(content)
+    _log.error("left something out of the join", kept=str(kept), cause=cause)
 
 
 def _groups(rows: Iterator[Row]) -> Iterator[list[Row]]:

@@ -6,7 +6,7 @@ from itertools import accumulate
 from model_store.common.failures import Failures
 from model_store.common.files import write_model
 from model_store.feedback.joined import read_joined
-from model_store.feedback.settings import LoopSettings, read_window
+from model_store.feedback.settings import LoopSettings, read_window, set_window
 from model_store.registry.jobs import Jobs, RetrainRequest
 from model_store.registry.schedule import read_schedule
 from model_store.registry.store import Store
@@ -37,8 +37,15 @@ class _Monitor:
         self._store = store
         self._settings = settings
         self._measured = 0.0
+        self.window = read_window(store.paths)
 
     def join(self, now: float) -> None:
+        paths = self._store.paths
+        window = read_window(paths)
+        if paths.window.exists():
+            self.window = window
+        elif window != self.window:  # Its file has been damaged or deleted.
+            set_window(paths, self.window)
         if join_closed(self._store, now):
             self._measured = 0.0
 
@@ -65,4 +72,4 @@ def run_monitor(store: Store, settings: LoopSettings) -> None:
             for step in (monitor.join, monitor.prune, monitor.measure, monitor.schedule):
                 with failures.caught(f"the monitor's {step.__name__}"):
                     step(time.time())
-            time.sleep(min(max(read_window(store.paths) / 20, 0.5), _LONGEST_SLEEP_SECONDS))
+            time.sleep(min(max(monitor.window / 20, 0.5), _LONGEST_SLEEP_SECONDS))

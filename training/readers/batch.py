@@ -33,7 +33,7 @@ class Batch:
     # Records of JSON Lines and libsvm may leave columns out.
     ragged: bool = False
     weighted_items: bool = False
-    # In replayed rows, a value that no longer fits its field counts as missing.
+    # In replayed rows and joined feedback, a value that does not fit its field counts as missing.
     lenient: bool = False
     _positions: dict[str, int] = field(init=False)
 

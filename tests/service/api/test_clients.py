@@ -3,6 +3,8 @@
 import gzip
 import json
 import socket
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
 import pyarrow as pa
@@ -120,3 +122,8 @@ def test_clients_text_is_shown_only_with_a_key(server):
     assert "example.com" not in server.client.get("/metrics").text
     assert server.metric("unused_keys_total") >= 1
     assert 'key="(hidden)"' in server.client.get("/metrics").text
+
+
+def test_a_client_that_closes_its_connection_still_sees_a_refusal(server):
+    with pytest.raises(HTTPError, match="413"):
+        build_opener(ProxyHandler({})).open(f"{server.url}/predict", bytes(17 << 20))

@@ -66,7 +66,6 @@ def test_each_event_is_told_what_becomes_of_it(store, records):
 
 def test_feedback_waits_for_its_request_to_reach_the_disk(store, records):
     with Server(store.root, **LOGGING) as server, Server(store.root, **LOGGING) as other:
-        feedback(server, request_id=other.predict(records[:1])["request_id"])
         latest = read_request_id(other.predict(records[:1])["request_id"])
         other.process.send_signal(signal.SIGSTOP)
         unwritten = make_request_id(latest.tick + 10**7, latest.writer, True, 1)
@@ -149,6 +148,7 @@ def test_live_accuracy_and_retraining_use_where_a_record_was_shown(tmp_path):
             assert bad.status_code == 422
             fields = {"position": [row["position"] for row in rows]} if with_fields else {}
             assert feedback(server, **event, fields=fields)["accepted"]
+            assert feedback(server, **event, fields={"position": [None] * 6000})["accepted"]
         join_closed(store, LATER)
         job = Jobs(store).submit(RetrainRequest(feedback=True, activate=False))
         return measure_accuracy(store.paths, 0), run_queued(store, job, None)
@@ -164,3 +164,17 @@ def test_live_accuracy_and_retraining_use_where_a_record_was_shown(tmp_path):
     assert store.bundle(job.version).manifest.lineage.sources[-1].rows == 6000
     served = [table["probability"].to_numpy() for table in read_joined(store.paths)][-1]
     assert served.sum() > 1.3 * live.versions[0].clicks
+
+
+def test_the_export_trains_although_no_version_checked_its_other_keys(rich_store, tmp_path):
+    rows = traffic.labelled_records(2000)
+    clicked = [at for at, row in enumerate(rows) if row.pop("click")]
+    sent = [row | {"url": f"/{at % 5}" * (1 if at else 3000)} for at, row in enumerate(rows)]
+    with Server(rich_store.root, **LOGGING) as server:
+        request_id = server.predict(sent)["request_id"]
+        feedback(server, request_id=request_id, shown=list(range(2000)), clicked=clicked)
+    join_closed(rich_store, LATER)
+    (tmp_path / "export.jsonl").write_bytes(b"".join(training_lines(rich_store.paths)))
+    train(tmp_path / "export.jsonl", tmp_path / "new", model="lr")
+    names = {field.name for field in Store(tmp_path / "new").bundle().schema.fields}
+    assert names == sent[0].keys()
