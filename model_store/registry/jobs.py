@@ -148,8 +148,6 @@ class Jobs:
             for other in others:
                 if accepts and other.accepts == accepts and (other.is_open or other.version):
                     raise Conflict(f"Job {other.job_id} has accepted that log already.")
-            if accepts and not self._paths.suspect(accepts).exists():
-                raise Conflict(f"Job {accepts} holds no rows now; send the log again.")
             if sum(job.state == "queued" for job in others) >= MAX_QUEUED:
                 raise Overloaded(f"{MAX_QUEUED} jobs are queued already.")
             settings = request.model_dump(exclude_unset=True)

@@ -123,9 +123,8 @@ class MetricsPage(Collector):
     def _loop_metrics(self, paths: StorePaths) -> Iterator[Metric]:
         text = "Files that have been set aside"
         yield _gauge("damaged_files", text, [], [((), len(paths.damaged_files()))])
-        if self.log:
-            text = "How long the oldest closed attribution window has waited to be joined"
-            yield _gauge("join_lag_seconds", text, [], [((), join_lag(paths))])
+        text = "How long the oldest closed attribution window has waited to be joined"
+        yield _gauge("join_lag_seconds", text, [], [((), join_lag(paths))] if self.log else [])
 
     def _worker_metrics(self, workers: list[Heartbeat]) -> Iterator[Metric]:
         yield _gauge("workers", "Live serving workers of all replicas", [], [((), len(workers))])

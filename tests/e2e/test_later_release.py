@@ -41,7 +41,7 @@ def with_new_keys(value, name=""):
 
 
 def extend(path):
-    path.write_text(json.dumps(with_new_keys(json.loads(path.read_text()))))
+    overwrite(path, json.dumps(with_new_keys(json.loads(path.read_text()))))
 
 
 def extend_bundle(path):
@@ -99,7 +99,7 @@ def test_a_swap_waits_for_a_worker_whose_heartbeat_has_new_keys(store):
         store.paths.heartbeat("later").write_text(json.dumps(later))
         with locked(store.paths.worker_lock("later")):
             assert len(server.admin.get("/traffic").json()["workers"]) == 2
-            with pytest.raises(Conflict, match="later did not load v2"):
+            with pytest.raises(Conflict, match=r"later.* did not load v2"):
                 Rollout(store, "test", timeout=1).activate("v2")
 
 

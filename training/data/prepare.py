@@ -14,6 +14,7 @@ from model_store.common.names import fold_name
 from model_store.features.cells.from_arrow import cells_of
 from model_store.features.encoder import Encoder
 from model_store.features.schema import Schema
+from model_store.features.types.timestamp import TimeField
 from model_store.recipe import Recipe
 from training.common.outcomes import Outcomes, join_outcomes
 from training.data.division import Division, Retrain, divide, require_both_classes
@@ -43,6 +44,7 @@ _MAX_HELD_ROWS = 500_000
 _LEAK_SAMPLE_ROWS = 40_000
 _SCALE_SAMPLE_ROWS = 200_000
 _RECENT_ROWS = 50_000
+_WEEK = 7 * 86400
 # Knots from fewer rows than this are chosen anew each time that the rows have doubled.
 _ENOUGH_FOR_KNOTS = 50_000
 
@@ -135,11 +137,26 @@ def _learn_vocabulary(
     return choose_vocabulary(counts, recipe)
 
 
+def _known_by_heart(division: Division) -> np.ndarray:
+    """The replayed rows of a first log that is shorter than a week, and too large to replay whole.
+
+    The first fit memorised their rare values. Their weekday would tell a retrain on which rows to
+    trust those values, and it would do so again on that day of every week.
+    """
+    rows = (division.log_numbers == 1) & ~division.new
+    first = next(iter(division.lineage.sources), None)
+    if not first or first.first_time is None or first.last_time is None:
+        return np.zeros_like(rows)
+    is_short = first.last_time - first.first_time < _WEEK
+    return np.asarray(rows & (is_short and rows.sum() < first.rows))
+
+
 def _encode_log(
     log: Log, encoder: Encoder, division: Division, folder: Path
 ) -> tuple[Shards, dict[str, tuple[Rows, Outcomes]]]:
     folder.mkdir(exist_ok=True)
     training = division.rows(TRAIN)
+    by_heart = _known_by_heart(division)
     masks = {
         "valid": division.rows(VALID),
         "reserved": log.pick(_MAX_HELD_ROWS, division.rows(RESERVED)),
@@ -149,6 +166,9 @@ def _encode_log(
 
     def encode(batch: Batch, span: slice) -> tuple[Shards, list[Rows]]:
         rows = _rows(encoder, batch, division.outcomes.take(span))
+        for field, place in zip(encoder.schema.fields, encoder.schema.places, strict=True):
+            if isinstance(field, TimeField):
+                field.scatter_weekdays(rows.ids, place, np.flatnonzero(by_heart[span]))
         shard = Shards.saved(rows.take(training[span]), folder / str(span.start))
         return shard, [rows.take(mask[span]) for mask in masks.values()]
 

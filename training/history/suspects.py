@@ -49,13 +49,17 @@ def find_suspects(store: Store, rows: HashedRows, is_feedback: bool) -> dict[Pat
     return {path: shared for path, shared in found.items() if shared is not None}
 
 
-def held_rows(store: Store, job_id: str, rows: HashedRows, is_feedback: bool) -> np.ndarray:
+def held_rows(
+    store: Store, job_id: str, rows: HashedRows, known: np.ndarray, is_feedback: bool
+) -> np.ndarray:
     """The rows that a job held, which are all that accepting it approves."""
-    with np.load(store.paths.suspect(job_id)) as suspect:
-        ids = suspect["ids"]
-    held = are_among(rows.ids, ids)
-    if not (held.any() if is_feedback else held.sum() == len(ids)):
-        raise UserError(
-            f"The log has changed since job {job_id}. Nothing was trained; send it anew."
-        )
-    return held
+    path = store.paths.suspect(job_id)
+    if path.exists():
+        with np.load(path) as suspect:
+            ids = suspect["ids"]
+        held = are_among(rows.ids, ids)
+        if held.any() if is_feedback else held.sum() == len(ids):
+            return held
+    elif known.all():  # It was held for bringing nothing new.
+        return known
+    raise UserError(f"The log has changed since job {job_id}. Nothing was trained; send it anew.")

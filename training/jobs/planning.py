@@ -120,7 +120,7 @@ class Planner:
         if self._accepts:
             plan.accepted_file = self._store.paths.suspect(self._accepts)
             held = held_rows(
-                self._store, self._accepts, self._intake.hashed, self._request.feedback
+                self._store, self._accepts, self._intake.hashed, known, self._request.feedback
             )
             return np.asarray(~held & ~known)
         found = find_suspects(self._store, self._intake.hashed, self._request.feedback)

@@ -11,6 +11,7 @@ from model_store.registry.rollout import Rollout
 from model_store.registry.store import Store
 from tests.helpers import ctrserve, evaluate, run_queued, write_parquet
 from training.common.progress import Progress
+from training.data.prepare import prepare
 from training.data.vocabulary import read_vocabulary
 from training.history.history import History
 from training.synthetic import World
@@ -149,3 +150,21 @@ def test_a_first_upload_can_be_held(daily, tmp_path):
     assert (job.version, job.activated, daily.store.state().serving.active) == ("v1", False, None)
     assert daily.send(1, model="lr").activated
     assert Rollout(daily.store, "test").activate("v1").active == "v1"
+
+
+@pytest.mark.parametrize(("replay_rows", "weekdays"), [(3000, 7), (300_000, 2)])
+def test_no_weekday_marks_the_sample_of_a_first_day(
+    daily, tmp_path, monkeypatch, replay_rows, weekdays
+):
+    daily.store = Store(tmp_path / "sampled")
+    daily.send(0, model="fm", replay_rows=replay_rows)
+    seen = set()
+
+    def noting(*arguments):
+        data = prepare(*arguments)
+        seen.update(data.train.sample(5000).ids[:, data.schema.places[-1].first_slot + 3])
+        return data
+
+    monkeypatch.setattr("training.pipeline.prepare", noting)
+    assert daily.send(1).version
+    assert len(seen) == weekdays
