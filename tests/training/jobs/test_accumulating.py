@@ -162,7 +162,8 @@ def test_no_weekday_marks_the_sample_of_a_first_day(
 
     def noting(*arguments):
         data = prepare(*arguments)
-        seen.update(data.train.sample(5000).ids[:, data.schema.places[-1].first_slot + 3])
+        column = [field.type for field in data.schema.fields].index("time")
+        seen.update(data.train.sample(5000).ids[:, data.schema.first_slots[column + 1] - 1])
         return data
 
     monkeypatch.setattr("training.pipeline.prepare", noting)
