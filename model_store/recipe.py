@@ -85,8 +85,8 @@ class Recipe(Strict):
     label: str | None = None
     impressions: str | None = None
     columns: dict[str, ColumnSetting] = {}
-    keep: list[str] = []
-    optional: list[str] = []
+    keep: list[str] = Field([], fail_fast=True)
+    optional: list[str] = Field([], fail_fast=True)
     training_only: dict[str, str | int | float] = {}
     time: str | Literal[False] | None = None
     group: str | None = None

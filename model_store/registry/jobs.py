@@ -48,7 +48,7 @@ class RetrainRequest(Recipe):
     """One source of rows, and any training settings that differ from the active version's."""
 
     dataset: str | None = None
-    files: list[str] = Field([], max_length=1000)
+    files: list[str] = Field([], max_length=1000, fail_fast=True)
     feedback: bool = False
     last_seconds: LastSeconds = None
     inherit: bool = Field(True, description="Start from the active version's schema and settings")

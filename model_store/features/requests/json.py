@@ -1,6 +1,7 @@
 """Requests as JSON."""
 
 import codecs
+import secrets
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -12,7 +13,12 @@ from model_store.common.errors import Malformed, TooLarge, UserError
 from model_store.features.cells.from_json import ABSENT
 from model_store.features.encoder import Encoded, Encoder
 from model_store.features.requests.encoding import TOO_DEEP, encode_or_raise
-from model_store.features.requests.json_text import JsonArray, count_objects, standard_json
+from model_store.features.requests.json_text import (
+    JsonArray,
+    count_objects,
+    longest_array,
+    standard_json,
+)
 from model_store.features.requests.layouts import KeyLayout, Layouts, body_decoder
 from model_store.features.requests.limits import (
     BATCH_BYTES,
@@ -29,6 +35,7 @@ from model_store.features.requests.payload import Decoded
 _QUICK_OBJECTS = 1024
 _PIECE_BYTES = 256 << 10
 _FORM = 'The body has the form {"records": [{...}, ...], "context": {...}}.'
+_STAND_IN = b'"%b"' % secrets.token_hex(8).encode()
 _ANY_KEYS = body_decoder(list[dict[str, Any]], dict[str, Any] | None)
 _UNPARSED = body_decoder(msgspec.Raw, msgspec.Raw, msgspec.Raw(b"null"))
 _UNPARSED_RECORDS = body_decoder(list[msgspec.Raw], msgspec.Raw, msgspec.Raw(b"null"))
@@ -60,8 +67,19 @@ def _rows(body: bytes, layouts: Layouts) -> tuple[KeyLayout, Row, list[Row], int
     return layout, context, list(map(astuple, request.records)), request.top_k
 
 
+def _outline(body: bytes) -> Any:
+    """With its members unparsed. Even to skip the records, msgspec would keep the GIL too long."""
+    array = longest_array(body)
+    if array.stop:
+        request = _decode(_UNPARSED, body[: array.start] + _STAND_IN + body[array.stop :])
+        if bytes(request.records) == _STAND_IN:
+            request.records = memoryview(body)[array]
+            return request
+    return _decode(_UNPARSED, body)
+
+
 def _decode_in_pieces(body: bytes, layouts: Layouts, max_records: int) -> Decoded:
-    request = _decode(_UNPARSED, body)
+    request = _outline(body)
     try:
         records = JsonArray.scan(request.records, max_records)
     except ValueError:
@@ -77,6 +95,8 @@ def _decode_in_pieces(body: bytes, layouts: Layouts, max_records: int) -> Decode
 
     def cut_piece(span: range) -> Cut:
         own_layout, _, rows, _ = _rows(b'{"records":[%b]}' % records.rows(span), layouts)
+        if len(rows) != len(span):
+            raise Malformed("The body is not valid JSON: `records` has a comma too many.")
         cut = cut_rows(own_layout, rows)
         unused_keys.update(cut.unused_keys)
         check_keys(fields + len(unused_keys))
@@ -101,17 +121,19 @@ class JsonPayload:
         )
 
     def decode(self, layouts: Layouts, max_records: int) -> Decoded:
+        if not self.is_quick:  # Its records are parsed later, in pieces.
+            if b"NaN" in self.body or b"Infinity" in self.body:
+                self.body = standard_json(self.body)
+            return _decode_in_pieces(self.body, layouts, max_records)
         try:
-            return self._decode(layouts, max_records)
+            return self._decode_at_once(layouts, max_records)
         except Malformed:
             if (standard := standard_json(self.body)) == self.body:
                 raise
         self.body = standard
-        return self._decode(layouts, max_records)
+        return self._decode_at_once(layouts, max_records)
 
-    def _decode(self, layouts: Layouts, max_records: int) -> Decoded:
-        if not self.is_quick:
-            return _decode_in_pieces(self.body, layouts, max_records)
+    def _decode_at_once(self, layouts: Layouts, max_records: int) -> Decoded:
         layout, context, rows, top_k = _rows(self.body, layouts)
         size = len(rows)
         if size > max_records:

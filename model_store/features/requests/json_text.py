@@ -53,7 +53,7 @@ def _scan_array(text: Bytes, stride: Int, most_rows: Int) -> tuple[Ints, int, in
 
 
 class JsonArray(NamedTuple):
-    """A valid JSON array, in rows of one or more elements that can be decoded apart."""
+    """A JSON array, in rows of one or more elements that can be decoded apart."""
 
     text: memoryview
     bounds: Ints
@@ -61,7 +61,9 @@ class JsonArray(NamedTuple):
     most_values: int  # In any one row, at any depth
 
     @classmethod
-    def scan(cls, raw: msgspec.Raw, most_rows: int, row_elements: int = 1) -> "JsonArray":
+    def scan(
+        cls, raw: msgspec.Raw | memoryview, most_rows: int, row_elements: int = 1
+    ) -> "JsonArray":
         """Past `most_rows`, only `elements` is right."""
         text = memoryview(raw)
         if text[0] != _OPEN:
@@ -130,3 +132,29 @@ def _count_braces(text: Bytes) -> int:
 def count_objects(text: bytes) -> int:
     """At most how many it has. `bytes.count` would add 2% to a request of 100 records."""
     return _count_braces(np.frombuffer(text, np.uint8))
+
+
+@kernel
+def _longest_array(text: Bytes) -> tuple[int, int]:
+    position = depth = start = 0
+    longest = (0, 0)
+    while position < len(text):
+        byte = text[position]
+        if byte == _QUOTE:
+            position = _string_end(text, position)
+            continue
+        if byte in (_OPEN, _OPEN_OBJECT):
+            depth += 1
+            start = position if depth == 2 else start
+        elif byte in (_CLOSE, _CLOSE_OBJECT):
+            depth -= 1
+            is_array = depth == 1 and byte == _CLOSE and text[start] == _OPEN
+            if is_array and position + 1 - start > longest[1] - longest[0]:
+                longest = (start, position + 1)
+        position += 1
+    return longest
+
+
+def longest_array(text: bytes) -> slice:
+    """Among the members of the outermost object. Only its brackets have been checked."""
+    return slice(*_longest_array(np.frombuffer(text, np.uint8)))

@@ -163,3 +163,20 @@ def test_errors_have_one_shape_and_logs_hold_no_values(server, records):
     assert all(json.loads(line)["event"] for line in server.output.splitlines())
     assert "private-value" not in server.output
     assert "test-admin-token" not in server.output
+
+
+@pytest.mark.parametrize(
+    ("end", "status"),
+    [
+        ("]}", 200),
+        (",]}", 400),
+        ("}}", 400),
+        (" {}]}", 400),
+        (", 1]}", 422),
+        ("]", 400),
+        ('], "records": []}', 200),
+    ],
+)
+def test_a_heavy_body_is_held_to_json_throughout(server, records, end, status):
+    body = json.dumps({"records": [records[0]] * 2048})[:-2] + end
+    assert server.client.post("/predict", content=body).status_code == status
