@@ -141,7 +141,8 @@ def _known_by_heart(division: Division) -> np.ndarray:
     """The replayed rows of a first log that is shorter than a week, and too large to replay whole.
 
     The first fit memorised their rare values. Their weekday would tell a retrain on which rows to
-    trust those values, and it would do so again on that day of every week.
+    trust those values, and it would do so again on that day of every week. So they take the
+    weekday of the new rows, which outnumber them.
     """
     rows = (division.log_numbers == 1) & ~division.new
     first = next(iter(division.lineage.sources), None)
@@ -157,6 +158,7 @@ def _encode_log(
     folder.mkdir(exist_ok=True)
     training = division.rows(TRAIN)
     by_heart = _known_by_heart(division)
+    event_time, latest = fold_name(encoder.schema.time or ""), division.lineage.seen_until
     masks = {
         "valid": division.rows(VALID),
         "reserved": log.pick(_MAX_HELD_ROWS, division.rows(RESERVED)),
@@ -167,8 +169,8 @@ def _encode_log(
     def encode(batch: Batch, span: slice) -> tuple[Shards, list[Rows]]:
         rows = _rows(encoder, batch, division.outcomes.take(span))
         for field, place in zip(encoder.schema.fields, encoder.schema.places, strict=True):
-            if isinstance(field, TimeField):
-                field.scatter_weekdays(rows.ids, place, np.flatnonzero(by_heart[span]))
+            if isinstance(field, TimeField) and fold_name(field.name) == event_time and latest:
+                field.set_weekday(rows.ids, place, by_heart[span], latest)
         shard = Shards.saved(rows.take(training[span]), folder / str(span.start))
         return shard, [rows.take(mask[span]) for mask in masks.values()]
 

@@ -163,10 +163,11 @@ class TimeField(KnottedField):
 
         return encode
 
-    def scatter_weekdays(self, ids: np.ndarray, place: Place, rows: np.ndarray) -> None:
-        """Give these encoded rows each weekday in turn."""
+    def set_weekday(self, ids: np.ndarray, place: Place, rows: np.ndarray, seconds: float) -> None:
+        """Give these encoded rows the weekday of that time."""
         first_weekday = place.missing_row + 1 + len(self.knots) + _HOURS
-        ids[rows, place.first_slot + _WEEKDAY_SLOT] = first_weekday + rows % _WEEKDAYS
+        weekday = (int(seconds // 86400) + _EPOCH_WEEKDAY) % _WEEKDAYS
+        ids[rows, place.first_slot + _WEEKDAY_SLOT] = first_weekday + weekday
 
     def explain(self, number: float, rows: np.ndarray, slot_weights: np.ndarray) -> dict[str, Any]:
         first_hour = 1 + len(self.knots)

@@ -152,7 +152,7 @@ def test_a_first_upload_can_be_held(daily, tmp_path):
     assert Rollout(daily.store, "test").activate("v1").active == "v1"
 
 
-@pytest.mark.parametrize(("replay_rows", "weekdays"), [(3000, 7), (300_000, 2)])
+@pytest.mark.parametrize(("replay_rows", "weekdays"), [(3000, 1), (300_000, 2)])
 def test_no_weekday_marks_the_sample_of_a_first_day(
     daily, tmp_path, monkeypatch, replay_rows, weekdays
 ):
