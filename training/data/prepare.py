@@ -147,7 +147,7 @@ def _known_by_heart(division: Division) -> np.ndarray:
     rows = (division.log_numbers == 1) & ~division.new
     first = next(iter(division.lineage.sources), None)
     if not first or first.first_time is None or first.last_time is None:
-        return np.zeros_like(rows)
+        return np.zeros(len(rows), bool)
     is_short = first.last_time - first.first_time < _WEEK
     return np.asarray(rows & (is_short and rows.sum() < first.rows))
 

@@ -31,10 +31,10 @@ def worst_stretch(probabilities: Doubles, outcomes: Outcomes, times: Doubles) ->
     cuts = np.quantile(times, np.arange(1, _PARTS) / _PARTS)
     parts = np.unique(np.searchsorted(cuts, times, "right"), return_inverse=True)[1]
     clicks = np.bincount(parts, weights * labels)
-    expected = np.bincount(parts, weights * probabilities)
-    if len(clicks) < _FEWEST_PARTS or not (level := np.median(clicks / expected)):
+    predicted = np.bincount(parts, weights * probabilities)
+    if len(clicks) < _FEWEST_PARTS or not (level := np.median(clicks / predicted)):
         return None
-    expected = expected * level
+    expected = predicted * level
     variances = np.bincount(parts, weights**2 * probabilities) * level
     # Parts differ by more than chance where the hour matters, or a few users fill each.
     spread = MAD_TO_DEVIATION * np.median(np.abs(clicks / expected - 1))
