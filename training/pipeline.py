@@ -35,6 +35,7 @@ from training.fit.id_dropout import RowLayout
 from training.fit.loop import Fitter
 from training.fit.strategies.adaptation import Fitted, fit_adaptively
 from training.fit.strategies.warm_start import fit_onward
+from training.fit.unreached import find_unreached
 from training.models.architecture import architecture_for
 
 
@@ -62,9 +63,13 @@ def _fitter(
     checkpoints: Path | None,
 ) -> Fitter:
     layout = RowLayout.of(data.schema, data.vocabulary)
-    return Fitter(
+    fitter = Fitter(
         layout, data.train, data.valid, recipe.fit, device, progress, recipe.seed, checkpoints
     )
+    # With nothing replayed, a parent may have learned what these rows lack.
+    if data.recent or not data.division.lineage.parent:
+        fitter.unreached = find_unreached(data.schema, data.train.sample())
+    return fitter
 
 
 def _checkpoint_folder(workspace: Path, data: Prepared, recipe: Recipe) -> Path:

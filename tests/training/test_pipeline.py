@@ -7,10 +7,18 @@ import pytest
 from model_store.features.requests.json import encode_records
 from model_store.registry.store import Store
 from model_store.scoring.scorer import Scorer
-from tests.helpers import ctrserve, score, train, weights_of, write_json_lines, write_parquet
+from tests.helpers import (
+    ctrserve,
+    run_here,
+    score,
+    train,
+    weights_of,
+    write_json_lines,
+    write_parquet,
+)
 from training.common import metrics
 from training.common.outcomes import Outcomes
-from training.synthetic import World
+from training.synthetic import World, shop
 
 
 def test_the_default_recipe_nears_the_true_probabilities(tmp_path):
@@ -95,3 +103,16 @@ def test_a_training_only_field_takes_its_serving_value(log, records, tmp_path):
     np.testing.assert_allclose(
         [*served, *score(write_json_lines(tmp_path / "r", variants), store)], served[1], atol=1e-7
     )
+
+
+def test_a_weekday_that_the_log_never_reached_scores_like_those_that_it_did(tmp_path):
+    day = 86400
+    table = shop().sample(2000)[0]
+    table = table.append_column("timestamp", [20_000 * day + np.arange(2000) * 43])
+    log = write_parquet(tmp_path / "log.parquet", table)
+    run_here(store := Store(tmp_path / "store"), log, model="edcn", fit={"adapt": False})
+    scorer = Scorer(store.bundle())
+    records = table.slice(0, 100).to_pylist()
+    later = [record | {"timestamp": record["timestamp"] + 2 * day} for record in records]
+    scores = [scorer.score(encode_records(scorer.encoder, each)) for each in (records, later)]
+    np.testing.assert_allclose(*scores, atol=1e-5)

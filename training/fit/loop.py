@@ -28,6 +28,7 @@ from training.fit.checkpoint import Checkpoint
 from training.fit.grda import GRDA
 from training.fit.id_dropout import IdDropout, RowLayout
 from training.fit.stepper import Stepper
+from training.fit.unreached import Unreached
 from training.models.click_model import ClickModel
 
 _FEWEST_STEPS = 20
@@ -68,6 +69,7 @@ class Fitter:
     warm: bool = False
     # The rows that the model will have learned in all, if more than `train` has.
     lineage_rows: int = 0
+    unreached: list[Unreached] = field(default_factory=list)
     deadline: float = math.inf
     histories: list[FitProgress] = field(default_factory=list)
     stages: Iterator[int] = field(default_factory=count)
@@ -220,6 +222,8 @@ class Fitter:
                 history.done = late or history.step >= last_step
                 if not epochs or history.done:
                     judged = average.measured(norm_rows)
+                    for cycle in self.unreached:
+                        cycle.fill(judged.table)
                     score = 0.0 if epochs else self._validate(judged, history, started)
                     if history.record(score, history.step / per_epoch, settings):
                         best.load_state_dict(judged.state_dict())

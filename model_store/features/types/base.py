@@ -151,6 +151,11 @@ class Field(Column):
         return 0
 
     @property
+    def cycles(self) -> list[range]:
+        """Sets of its own rows of which a value takes one, and a short log reaches only some."""
+        return []
+
+    @property
     def largest_total_weight(self) -> float:
         """The most that the sizes of a value's slot weights can add up to."""
         return 1

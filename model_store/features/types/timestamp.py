@@ -139,6 +139,11 @@ class TimeField(KnottedField):
         return super().own_rows + _HOURS + _WEEKDAYS
 
     @property
+    def cycles(self) -> list[range]:
+        first_weekday = self.own_rows - _WEEKDAYS
+        return [range(first_weekday - _HOURS, first_weekday), range(first_weekday, self.own_rows)]
+
+    @property
     def largest_total_weight(self) -> float:
         return 3
 
