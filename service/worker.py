@@ -10,7 +10,6 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 
-from model_store.bundle import file_names
 from model_store.common.failures import Failures
 from model_store.registry.heartbeats import Presence, Statistics
 from model_store.registry.store import Store
@@ -63,14 +62,8 @@ class Worker:
 
     def _load(self, version: str) -> LoadedVersion:
         scorer = Scorer(self.store.bundle(version), self.device, self.settings.threads or 1)
-        if self._cache:
-            from service.scoring.redis_tier import TieredRows
-
-            content = scorer.bundle.manifest.checksums[file_names.EMBEDDINGS]
-            scorer.fetch_rows = TieredRows(
-                scorer.table, content, self._cache, self.settings, self.tally
-            )
-        return LoadedVersion(scorer, self.tally)
+        tiers = self._cache.tiers_of(scorer) if self._cache else None
+        return LoadedVersion(scorer, self.tally, tiers)
 
     def _statistics(self) -> Statistics:
         """For each heartbeat, on its thread."""

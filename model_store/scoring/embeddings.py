@@ -1,15 +1,18 @@
 """Embedding lookup: each field's vector is the weighted sum of its slots' rows."""
 
-from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from model_store.common.compiled import FloatMatrix, IdMatrix, Ints, kernel
 
-# Given ids, returns them with each one that it has fetched replaced by ~(its place among the
-# fetched rows), and those rows.
-RowFetcher = Callable[[IdMatrix], tuple[IdMatrix, FloatMatrix]]
+
+class Fetched(NamedTuple):
+    """Rows from elsewhere than the table, and the ids with ~(its place) for each of those."""
+
+    ids: IdMatrix
+    rows: FloatMatrix
 
 
 @kernel

@@ -16,7 +16,7 @@ from model_store.features.encoder import Encoded, Encoder
 from model_store.features.requests.json import encode_records
 from model_store.features.requests.limits import BATCH_RECORDS
 from model_store.scoring.bound_graph import BATCH_SIZES, BoundGraph
-from model_store.scoring.embeddings import RowFetcher, gather
+from model_store.scoring.embeddings import Fetched, gather
 from model_store.scoring.runtime import Device, load_graph
 
 # Keeps every probability strictly between 0 and 1, even for a client that reads float32.
@@ -64,7 +64,6 @@ class Scorer:
         self.bundle = bundle
         self.version = bundle.version
         self.precision = "float32"
-        self.fetch_rows: RowFetcher | None = None
         self._calibration = bundle.manifest.calibration
         self._first_slots = np.array(bundle.schema.first_slots)
         self.batch_limit = BATCH_RECORDS * threads
@@ -111,14 +110,12 @@ class Scorer:
         if not (found := gap(probes.probabilities)) <= _PROBE_TOLERANCE:
             raise UserError(f"its probe records score {found:.2g} logits from what was recorded")
 
-    def embed(self, encoded: Encoded) -> Embedded:
+    def embed(self, encoded: Encoded, fetched: Fetched | None = None) -> Embedded:
         """What `infer` takes. On CUDA the lookup is a part of the graph."""
         if self._on_device:
             return encoded.ids, encoded.slot_weights
-        ids, fetched = (
-            self.fetch_rows(encoded.ids) if self.fetch_rows else (encoded.ids, self.table)
-        )
-        return (gather(self.table, ids, fetched, encoded.slot_weights, self._first_slots),)
+        ids, rows = fetched or (encoded.ids, self.table)
+        return (gather(self.table, ids, rows, encoded.slot_weights, self._first_slots),)
 
     def infer(self, embedded: Embedded) -> Doubles:
         """For at most `batch_limit` records."""

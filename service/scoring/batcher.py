@@ -10,10 +10,12 @@ from model_store.common.errors import UserError
 from model_store.features.requests.limits import BATCH_BYTES, BATCH_RECORDS
 from model_store.features.requests.parts import Part
 from model_store.feedback.roles import ScoreRole
-from service.scoring.batches import Work, score_batch, take_batch
-from service.scoring.loaded_version import LoadedVersion
+from service.scoring.batches import Work, prefetch, score_batch, take_batch
+from service.scoring.loaded_version import LoadedVersion, Prefetched
 from service.scoring.slices import Slice
 from service.side_threads import LONGEST_WAIT_SECONDS, expired
+
+Batch = list[Work[asyncio.Future[Doubles]]]
 
 
 class Batcher:
@@ -28,13 +30,16 @@ class Batcher:
         # While requests come one at a time, waiting for a turn would gather none. The first of
         # each turn is then scored at once.
         self._come_singly = True
+        self._scored_at_once = 0
+        self._waiting_turn: asyncio.Task[None] | None = None  # The loop holds tasks only weakly.
         self.waiting_records = 0
         self.last_finished = 0.0
 
     async def score(self, version: LoadedVersion, role: ScoreRole, part: Part | Slice) -> Doubles:
         if not self._turn_is_scheduled:
             self._schedule_turn()
-            if self._come_singly:
+            if self._come_singly and not version.reads_redis:
+                self._scored_at_once = 1
                 (result,) = version.score([part], role)
                 if isinstance(result, UserError):
                     raise result
@@ -53,27 +58,41 @@ class Batcher:
         self._loop.call_soon(self._take_turn)
 
     def _take_turn(self) -> None:
-        scored_at_once = 1 if self._come_singly else 0
-        arrivals = scored_at_once + len(self._queue)
+        self._come_singly = self._scored_at_once + len(self._queue) <= 1
+        self._scored_at_once = 0
         # The loop reads its sockets between turns, so a turn scores only about one full batch.
         # That may take several small ones, since a canary's requests lie between the others'.
+        batches = []
         records = size = 0
         while self._queue and records < BATCH_RECORDS and size < BATCH_BYTES:
-            batch = take_batch(self._queue)
+            batches.append(batch := take_batch(self._queue))
             records += sum([work.part.size for work in batch])
             size += sum([work.part.bytes for work in batch])
+        if any(batch[0].version.reads_redis for batch in batches):
+            self._waiting_turn = self._loop.create_task(self._answer_with_redis(batches, records))
+            return
+        for batch in batches:
             self._answer(batch)
+        self._end_turn(records)
+
+    async def _answer_with_redis(self, batches: list[Batch], records: int) -> None:
+        try:
+            for batch in batches:
+                self._answer(batch, await prefetch(batch))
+        finally:
+            self._end_turn(records)
+
+    def _end_turn(self, records: int) -> None:
         self.waiting_records -= records
         self.last_finished = perf_counter()
-        self._come_singly = arrivals <= 1
         self._turn_is_scheduled = False
         if self._queue:
             self._schedule_turn()
 
     @staticmethod
-    def _answer(batch: list[Work[asyncio.Future[Doubles]]]) -> None:
+    def _answer(batch: Batch, ready: Prefetched | None = None) -> None:
         is_stale = perf_counter() - batch[-1].queued > LONGEST_WAIT_SECONDS
-        results = [expired() for _ in batch] if is_stale else score_batch(batch)
+        results = [expired() for _ in batch] if is_stale else score_batch(batch, ready)
         for work, result in zip(batch, results, strict=True):
             if work.receiver.cancelled():
                 continue

@@ -2,13 +2,14 @@
 
 from collections import deque
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Generic, NamedTuple, TypeVar
 
 from model_store.common.compiled import Doubles
 from model_store.features.requests.limits import BATCH_BYTES, BATCH_RECORDS
 from model_store.features.requests.parts import Part
 from model_store.feedback.roles import ScoreRole
-from service.scoring.loaded_version import LoadedVersion
+from service.scoring.loaded_version import LoadedVersion, Prefetched
 from service.scoring.slices import Slice
 
 Receiver = TypeVar("Receiver")
@@ -40,9 +41,19 @@ def take_batch(queue: deque[Work[Receiver]]) -> list[Work[Receiver]]:
     return batch
 
 
-def score_batch(batch: list[Work[Receiver]]) -> Sequence[Doubles | Exception]:
+def score_batch(
+    batch: list[Work[Receiver]], ready: Prefetched | None = None
+) -> Sequence[Doubles | Exception]:
     """A failure of any kind goes only to the work that caused it."""
     try:
-        return batch[0].version.score([work.part for work in batch], batch[0].role)
+        return batch[0].version.score([work.part for work in batch], batch[0].role, ready)
     except Exception as error:
         return [error] if len(batch) == 1 else [score_batch([work])[0] for work in batch]
+
+
+async def prefetch(batch: list[Work[Receiver]]) -> Prefetched | None:
+    """Whatever the batch needs from Redis, in one round trip."""
+    if batch[0].version.reads_redis:
+        with suppress(Exception):  # Scoring meets the same failure, and finds whose it is.
+            return await batch[0].version.prefetch([work.part for work in batch])
+    return None

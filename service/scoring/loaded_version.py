@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate
 from time import perf_counter
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
@@ -14,10 +14,16 @@ from model_store.features.requests.encoding import EncodedParts, encode_parts
 from model_store.features.requests.layouts import Layouts
 from model_store.features.requests.parts import Part
 from model_store.feedback.roles import SERVED_ROLES, ScoreRole
+from model_store.scoring.embeddings import Fetched
 from model_store.scoring.scorer import Scorer
 from service.scoring.slices import Slice
 from service.telemetry.drift import DriftCounts
 from service.telemetry.tally import Tally, count_records
+
+if TYPE_CHECKING:  # Only a service with Redis imports its client.
+    from service.scoring.redis_tier import TieredRows
+
+Prefetched = tuple[EncodedParts, Fetched | None]
 
 
 @cache
@@ -26,17 +32,18 @@ def _sizes(size: int) -> Ints:
 
 
 class LoadedVersion:
-    def __init__(self, scorer: Scorer, tally: Tally) -> None:
+    def __init__(self, scorer: Scorer, tally: Tally, tiers: "TieredRows | None") -> None:
         self.scorer = scorer
         self.name = scorer.version
         self.schema = scorer.bundle.schema
         self.layouts = Layouts(scorer.encoder)
         self.drift = DriftCounts(scorer)
+        self.reads_redis = bool(tiers and tiers.reads_redis)
+        self._tiers = tiers
         self._tally = tally
         self._by_field = tally.fields(tuple(field.name for field in self.schema.fields))
 
-    def score(self, parts: Sequence[Part | Slice], role: ScoreRole) -> list[Doubles | UserError]:
-        """Score parts of one type and layout as one batch."""
+    def _encode(self, parts: Sequence[Part | Slice]) -> EncodedParts:
         started = perf_counter()
         first = parts[0]
         if type(first) is Slice:
@@ -44,15 +51,31 @@ class LoadedVersion:
             started -= first.encoding_seconds
         else:
             found = encode_parts(cast("Sequence[Part]", parts))
-        after_encoding = perf_counter()
-        embedded = self.scorer.embed(found.encoded)
+        self._tally.stage_seconds["encode"] += perf_counter() - started
+        return found
+
+    async def prefetch(self, parts: Sequence[Part | Slice]) -> Prefetched:
+        assert self._tiers
+        found = self._encode(parts)
+        started = perf_counter()
+        fetched = await self._tiers.fetch(found.encoded.ids)
+        self._tally.stage_seconds["embed"] += perf_counter() - started
+        return found, fetched
+
+    def score(
+        self, parts: Sequence[Part | Slice], role: ScoreRole, ready: Prefetched | None = None
+    ) -> list[Doubles | UserError]:
+        """Score parts of one type and layout as one batch. Rows not `ready` come from the file."""
+        found, fetched = ready or (self._encode(parts), None)
+        started = perf_counter()
+        embedded = self.scorer.embed(found.encoded, fetched)
         after_embedding = perf_counter()
         probabilities = self.scorer.infer(embedded)
         seconds = self._tally.stage_seconds
-        seconds["encode"] += after_encoding - started
-        seconds["embed"] += after_embedding - after_encoding
+        seconds["embed"] += after_embedding - started
         seconds["model"] += perf_counter() - after_embedding
-
+        if self._tiers and not self.reads_redis:
+            self._tiers.count_local(found.encoded.ids.size)
         self._count(parts, role, found, probabilities)
         if len(parts) == 1:
             return [found.errors.get(0, probabilities)]

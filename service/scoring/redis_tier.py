@@ -4,9 +4,11 @@ The table is ordered most common first, so the local tier is simply its first ro
 every worker maps.
 """
 
+import asyncio
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from threading import BoundedSemaphore
 from typing import Any
 from urllib.parse import urlsplit
@@ -17,8 +19,11 @@ import structlog
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from model_store.bundle import file_names
 from model_store.common.compiled import FloatMatrix, IdMatrix
 from model_store.common.errors import UserError
+from model_store.scoring.embeddings import Fetched
+from model_store.scoring.scorer import Scorer
 from service.settings import MEGABYTE, Settings
 from service.telemetry.tally import Tally
 
@@ -45,17 +50,23 @@ def check_url(url: str) -> None:
 
 class RedisCache:
     """Redis is only ever called from other threads, so that no socket or name lookup can hold
-    a request past its deadline."""
+    the event loop, or a request past its deadline."""
 
     def __init__(self, settings: Settings, tally: Tally) -> None:
         self._settings = settings
+        self._tally = tally
         self._counters = tally.counters
         self._reader, self._filler = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
         self._fills = BoundedSemaphore(_PENDING_FILLS)
         self._client: Any = None
         self._rest_until = 0.0
         self._failing = False
-        self._reading: Future[Any] = self._reader.submit(self._greet)
+        # Until this call has ended, a read would only wait behind it.
+        self._slow_call: Future[Any] = self._reader.submit(self._greet)
+
+    def tiers_of(self, scorer: Scorer) -> "TieredRows":
+        content = scorer.bundle.manifest.checksums[file_names.EMBEDDINGS]
+        return TieredRows(scorer.table, content, self, self._settings, self._tally)
 
     def _greet(self) -> None:
         """With the whole table local, this is the only call that can show a wrong URL."""
@@ -83,17 +94,20 @@ class RedisCache:
             )
         return command(self._client)
 
-    def read(self, keys: list[bytes]) -> list[bytes | None] | None:
+    async def read(self, keys: list[bytes]) -> list[bytes | None] | None:
         """The keys' values, or None if Redis did not answer in time."""
-        if not self._reading.done() or time.monotonic() < self._rest_until:
+        if not self._slow_call.done() or time.monotonic() < self._rest_until:
             return None
-        self._reading = self._reader.submit(self._call, lambda client: client.mget(keys))
+        reading = self._reader.submit(self._call, lambda client: client.mget(keys))
         try:
-            values: list[bytes | None] = self._reading.result(
-                self._settings.redis_deadline_ms / 1000
-            )
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self._settings.redis_deadline_ms / 1000):
+                    await asyncio.wrap_future(reading)
+            # A busy loop may notice the deadline before an answer that came in time.
+            values: list[bytes | None] = reading.result(0)
         except Exception as error:  # Whatever went wrong, the file has the same rows.
             self._note_failure("read", error)
+            self._slow_call = reading
             self._rest_until = time.monotonic() + _REST_SECONDS
             return None
         self._failing = False
@@ -118,7 +132,7 @@ class RedisCache:
 
 
 class TieredRows:
-    """A `RowFetcher` for one table."""
+    """Where each row of one table is read."""
 
     def __init__(
         self,
@@ -132,6 +146,7 @@ class TieredRows:
         self._cache = cache
         self._counters = tally.counters
         self._local_rows = min(int(settings.local_tier_mb * MEGABYTE / table[0].nbytes), len(table))
+        self.reads_redis = self._local_rows < len(table)
         # The braces put a table's keys in one cluster slot, which one MGET needs.
         self._prefix = f"ctrserve:{{{content_hash[:16]}}}:".encode()
         random = np.random.default_rng(int(content_hash[:16], 16))
@@ -145,19 +160,20 @@ class TieredRows:
         words = rows.view(np.uint32).astype(np.uint64) @ self._factors[1:]
         return np.asarray(words + (ids.astype(np.uint64) + 1) * self._factors[0])
 
-    def __call__(self, ids: IdMatrix) -> tuple[IdMatrix, FloatMatrix]:
-        cold = (
-            np.flatnonzero(ids >= self._local_rows) if self._local_rows < len(self._table) else ()
-        )
-        self._counters["embedding_lookups", "local"] += ids.size - len(cold)
+    def count_local(self, lookups: int) -> None:
+        self._counters["embedding_lookups", "local"] += lookups
+
+    async def fetch(self, ids: IdMatrix) -> Fetched | None:
+        cold = np.flatnonzero(ids >= self._local_rows)
+        self.count_local(ids.size - len(cold))
         if not len(cold):
-            return ids, self._table
+            return None
         wanted = ids.ravel()[cold]
         keys = [b"%b%d" % (self._prefix, row) for row in wanted.tolist()]
-        values = self._cache.read(keys)
+        values = await self._cache.read(keys)
         if values is None:
             self._counters["embedding_lookups", "file"] += len(cold)
-            return ids, self._table
+            return None
         size = self._value.itemsize
         blank = bytes(size)
         found = np.frombuffer(
@@ -171,7 +187,7 @@ class TieredRows:
             self._fill(np.unique(wanted[~hit]))
         ids = ids.copy()
         ids.ravel()[cold[hits]] = ~hits
-        return ids, np.ascontiguousarray(found["row"])
+        return Fetched(ids, np.ascontiguousarray(found["row"]))
 
     def _fill(self, ids: np.ndarray) -> None:
         values = np.empty(len(ids), self._value)

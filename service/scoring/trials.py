@@ -14,7 +14,7 @@ from model_store.features.requests.limits import BATCH_BYTES, BATCH_RECORDS
 from model_store.features.requests.parts import Part
 from model_store.feedback.roles import ScoreRole
 from service.scoring.batcher import Batcher
-from service.scoring.batches import Work, score_batch, take_batch
+from service.scoring.batches import Work, prefetch, score_batch, take_batch
 from service.scoring.loaded_version import LoadedVersion
 from service.scoring.slices import Slice, decode, slices_of
 from service.telemetry.comparisons import TrialTotals
@@ -109,12 +109,12 @@ class Trials:
                 async for part in self._parts(retrial):
                     waiting.append(Work(retrial.version, retrial.role, part, retrial))
                     if _is_full(waiting):
-                        _score_all(waiting)
+                        await _score_all(waiting)
                         if not await self._idle_moment(perf_counter() + _STALE_SECONDS):
                             return False
             except Exception as error:
                 retrial.results.append(error)
-        _score_all(waiting)
+        await _score_all(waiting)
         return True
 
     async def _parts(self, retrial: _Retrial) -> AsyncIterator[Part | Slice]:
@@ -148,8 +148,9 @@ def _is_full(waiting: deque[Work[_Retrial]]) -> bool:
     return records >= BATCH_RECORDS or sum(work.part.bytes for work in waiting) >= BATCH_BYTES
 
 
-def _score_all(waiting: deque[Work[_Retrial]]) -> None:
+async def _score_all(waiting: deque[Work[_Retrial]]) -> None:
     while waiting:
         batch = take_batch(waiting)
-        for work, result in zip(batch, score_batch(batch), strict=True):
+        results = score_batch(batch, await prefetch(batch))
+        for work, result in zip(batch, results, strict=True):
             work.receiver.results.append(result)

@@ -19,7 +19,9 @@ def test_a_full_queue_sheds_with_503(store, records):
 class Fragile:
     """A version that fails on any batch with a part of three records."""
 
-    def score(self, parts, role):
+    reads_redis = False
+
+    def score(self, parts, role, ready=None):
         if any(part.size == 3 for part in parts):
             raise KeyError
         return [part.size for part in parts]

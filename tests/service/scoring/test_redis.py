@@ -1,4 +1,6 @@
 import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -121,3 +123,18 @@ def test_a_wrong_password_is_said(store, cache, records, plain):
         assert server.scores(records) == plain
         assert "the password was refused" in server.output
         assert "mistaken" not in server.output
+
+
+def test_a_read_that_waits_holds_up_no_other_route(store, cache, records, plain):
+    options = {"redis_url": cache.url, "local_tier_mb": 0, "redis_deadline_ms": 5000}
+    with Server(store.root, **options) as server, ThreadPoolExecutor(1) as pool:
+        wait_until_all_hit(server, records[:1], plain[:1])
+        before = server.metric("embedding_lookups_total")
+        errors = server.metric("redis_errors_total", call="read")
+        cache.client.client_pause(60_000)
+        scoring = pool.submit(server.scores, records[:1])
+        time.sleep(0.1)
+        # A blocked loop could answer only once the read had failed, and been counted.
+        assert server.metric("redis_errors_total", call="read") == errors
+        assert scoring.result() == plain[:1]
+        assert server.metric("embedding_lookups_total") > before
