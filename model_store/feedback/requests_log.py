@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from model_store.common.compiled import Doubles
 
@@ -24,6 +25,7 @@ _SCHEMA = pa.schema(
 )
 # Each stream of a file begins with the same schema.
 _SIGNATURE_BYTES = 64
+_CHECKSUM = b"xxh3"
 
 
 class Entries(NamedTuple):
@@ -38,6 +40,27 @@ class Entries(NamedTuple):
     formats: Sequence[str]
 
 
+def _checksum(batch: pa.RecordBatch) -> bytes:
+    """Of the bodies and the scores, in which a changed byte would pass for another value."""
+    bodies, scores = batch["body"], batch["probabilities"].values
+    size = np.frombuffer(bodies.buffers()[1], np.int64, len(bodies) + 1)[-1]
+    digest = xxhash.xxh3_64(memoryview(bodies.buffers()[2] or b"")[:size])
+    digest.update(scores.to_numpy())
+    return digest.hexdigest().encode()
+
+
+def _read_stream(file: pa.NativeFile, options: pa.ipc.IpcReadOptions) -> pa.Table:
+    batches = []
+    stream = pa.ipc.open_stream(file, options=options)
+    for batch, notes in stream.iter_batches_with_custom_metadata():
+        batch.validate(full=True)
+        # Format 1 has no checksums.
+        if notes and "body" in batch.schema.names and notes.get(_CHECKSUM) != _checksum(batch):
+            raise pa.ArrowInvalid("its checksum is wrong")
+        batches.append(batch)
+    return pa.Table.from_batches(batches, stream.schema)
+
+
 def encode_stream(entries: Entries) -> pa.Buffer:
     """A whole stream, so that a file is readable wherever a crash ends it."""
     offsets = pa.array([0, *accumulate(map(len, entries.probabilities))], pa.int32())
@@ -46,7 +69,7 @@ def encode_stream(entries: Entries) -> pa.Buffer:
     sink = pa.BufferOutputStream()
     options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
     with pa.ipc.new_stream(sink, _SCHEMA, options=options) as writer:
-        writer.write(batch)
+        writer.write_batch(batch, custom_metadata={_CHECKSUM: _checksum(batch)})
     return sink.getvalue()
 
 
@@ -63,8 +86,7 @@ def read_streams(path: Path, *, bodies: bool = True) -> Iterator[pa.Table | None
         signature = _SCHEMA.serialize().to_pybytes()[:_SIGNATURE_BYTES]
         while (start := file.tell()) < len(content):
             try:
-                table = pa.ipc.open_stream(file, options=options).read_all()
-                table.validate(full=True)
+                table = _read_stream(file, options)
             except (pa.ArrowException, OSError) as error:
                 if getattr(error, "errno", None):  # The disk failed, which may pass.
                     raise

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import struct
 import subprocess
 import time
 
@@ -38,14 +39,32 @@ def test_damaged_files_are_named_and_set_aside(store, records):
         assert wait_for(lambda: exported(server))
 
 
-def test_damage_in_the_log_costs_only_the_requests_that_it_hit(store, records):
+def with_a_score_changed(content, score):
+    stored = struct.pack("<d", score)
+    assert stored in content
+    return content.replace(stored, struct.pack("<d", score / 2), 1)
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda content, _: b"\x7f" * 200 + content[200:],
+        lambda content, _: content[:-200],
+        with_a_score_changed,
+    ],
+    ids=["overwritten", "cut", "changed"],
+)
+def test_damage_in_the_log_is_said_and_costs_only_the_requests_that_it_hit(store, records, damage):
     with Server(store.root, attribution_seconds=10**6, **LOGGING) as server:
         for _ in range(3):  # Each waits for a flush of its own.
-            feedback(server, request_id=server.predict(records[:1])["request_id"], shown=[0])
+            reply = server.predict(records[:1])
+            feedback(server, request_id=reply["request_id"], shown=[0])
     first = store.paths.requests_files()[0]
-    first.write_bytes(bytes(200).replace(b"\0", b"\x7f") + first.read_bytes()[200:])
+    first.write_bytes(damage(first.read_bytes(), reply["probabilities"][0]))
     join_closed(store, time.time() + 10**7)
     assert sum(map(len, read_joined(store.paths))) == 2
+    (events,) = store.paths.damaged.glob("*.events")
+    assert len(events.read_text().splitlines()) == 1
 
 
 def test_a_join_that_has_stopped_shows(store):

@@ -3,6 +3,7 @@
 import mmap
 import re
 from array import array
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any, NamedTuple, Self
 
@@ -47,6 +48,7 @@ class EventIndex:
         entries = np.array(found, np.uint64).reshape(-1, 3)
         entries = entries[np.argsort(entries[:, 0], kind="stable")]
         self._keys, self._places = entries[:, 0].copy(), entries[:, 1:]
+        self._is_used = np.zeros(len(entries), bool)
 
     def __enter__(self) -> Self:
         return self
@@ -63,18 +65,26 @@ class EventIndex:
         firsts, stops = (np.searchsorted(self._keys, keys, side) for side in ("left", "right"))
         return {at: slice(firsts[at], stops[at]) for at in np.flatnonzero(firsts < stops).tolist()}
 
-    def shown(self, events: slice) -> Shown:
-        """A click wins, whatever the order of arrival."""
-        shown = Shown({}, {})
+    def _lines(self, events: slice | np.ndarray) -> Iterator[bytes]:
         for file, start in self._places[events].tolist():
             content = self._files[file]
             # An event without its line's end was cut short by a crash, so never acknowledged.
-            if (end := content.find(b"\n", start)) < 0:
-                continue
+            if (end := content.find(b"\n", start)) >= 0:
+                yield content[start : end + 1]
+
+    def unused(self) -> Iterator[bytes]:
+        """The events that `shown` has not been asked for."""
+        return self._lines(~self._is_used)
+
+    def shown(self, events: slice) -> Shown:
+        """A click wins, whatever the order of arrival."""
+        shown = Shown({}, {})
+        self._is_used[events] = True
+        for line in self._lines(events):
             try:
-                event = _EVENT.decode(content[start:end])
+                event = _EVENT.decode(line)
             except ValueError:
-                self.damaged.append(content[start : end + 1])
+                self.damaged.append(line)
             else:
                 for position in event.shown:
                     shown.clicked.setdefault(position, False)

@@ -107,10 +107,8 @@ def _rows(store: Store, requests: Path, events: EventIndex) -> Iterator[Row]:
                     yield from _rows_of(logged, events.shown(places), opinions.get(request_id))
             except Exception as error:  # Its text may quote a feature value.
                 _set_aside(store, requests, request_id, logged["body"], type(error).__name__)
-    if events.damaged:
-        _set_aside(
-            store, requests, "events", b"".join(events.damaged), "some events cannot be read"
-        )
+    if lines := b"".join([*events.damaged, *events.unused()]):
+        _set_aside(store, requests, "events", lines, "some events or their requests are damaged")
 
 
 def _set_aside(store: Store, requests: Path, what: str, content: bytes, cause: str) -> None:
