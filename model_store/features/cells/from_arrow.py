@@ -21,6 +21,17 @@ def _text_or_hex(value: bytes) -> str:
         return value.hex()
 
 
+def _floats_to_text(column: pa.Array) -> pa.Array:
+    """As JSON writes them. Each distinct one is written once, since that takes Python objects."""
+    if column.type != pa.float64():  # Through text, so that the float32 0.1 stays 0.1.
+        column = column.cast(pa.string()).cast(pa.float64())
+    coded = column.dictionary_encode()
+    floats = coded.dictionary
+    text = texts_of(values_to_cells(floats.to_pylist()))  # NaN, pandas's gap, becomes empty.
+    text = pc.if_else(pc.is_inf(floats), floats.cast(pa.string()), text)
+    return text.take(coded.indices).fill_null("")
+
+
 def to_text(column: pa.Array, any_spelling: bool = False) -> pa.Array:
     """Typed values as the text that a request would carry. A null becomes an empty text.
 
@@ -38,10 +49,7 @@ def to_text(column: pa.Array, any_spelling: bool = False) -> pa.Array:
     if types.is_nested(kind):
         return pc.if_else(column.is_valid(), chr(OBJECT_MARK), "")
     if types.is_floating(kind) and not any_spelling:
-        # Through text first, so that the float32 0.1 stays 0.1. NaN is pandas's gap.
-        floats = (column if kind == pa.float64() else column.cast(pa.string())).cast(pa.float64())
-        text = texts_of(values_to_cells(floats.to_pylist()))
-        return pc.if_else(pc.is_inf(floats), floats.cast(pa.string()), text).fill_null("")
+        return _floats_to_text(column)
     if types.is_timestamp(kind):
         column = column.cast(pa.timestamp(kind.unit))
     try:

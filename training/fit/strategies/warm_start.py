@@ -90,7 +90,7 @@ def _loosen(model: ClickModel, fitter: Fitter) -> None:
     """
     counts = fitter.layout.counts
     uses = torch.zeros_like(counts)
-    for rows in fitter.train:
+    for rows in fitter.train.pools(np.random.default_rng(0)):
         uses += torch.as_tensor(np.bincount(rows.ids.ravel(), minlength=len(counts)))
     overall = min(fitter.train.size / fitter.lineage_rows, 1)
     relearned = torch.where(counts.isfinite(), uses / counts, overall * uses.sign()).clamp(max=1)
