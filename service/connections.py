@@ -72,23 +72,19 @@ class Connection(HttpToolsProtocol):
         self._feed(b"".join([start, *kept, b"\r\n", rest]))
 
     def on_headers_complete(self) -> None:
-        self._head_bytes = 0
-        self._is_in_body = True
-        if self._head_timer:
-            self._stop_timer()
+        self._begin_part(is_body=True)
         super().on_headers_complete()
 
     def on_message_complete(self) -> None:
-        self._head_bytes = 0
-        self._is_in_body = False
-        if self._head_timer:
-            self._stop_timer()
+        self._begin_part(is_body=False)
         super().on_message_complete()
 
-    def _stop_timer(self) -> None:
-        assert self._head_timer
-        self._head_timer.cancel()
-        self._head_timer = None
+    def _begin_part(self, is_body: bool) -> None:
+        self._head_bytes = 0
+        self._is_in_body = is_body
+        if self._head_timer:
+            self._head_timer.cancel()
+            self._head_timer = None
 
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0

@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, get_args
+from typing import TYPE_CHECKING, Any, get_args
 
 import click
 
@@ -15,6 +15,9 @@ from model_store.recipe import ModelName, Recipe, Refine, read_recipe
 from model_store.registry.store import Store
 from model_store.registry.summaries import local_names
 from training.common.allocators import return_freed_memory
+
+if TYPE_CHECKING:
+    from training.data.intake import Inputs
 
 _column_options = options.together(
     option(
@@ -48,8 +51,16 @@ def _recipe(
     )
 
 
-def _files(name: str | None) -> list[Path] | None:
-    return find_files([name]) if name else None
+def _training_inputs(
+    data: tuple[str, ...], valid: str | None, test: str | None, given: dict[str, Any]
+) -> "Inputs":
+    options.require_training()
+    return_freed_memory()
+    recipe, paths = _recipe(**given), find_files(data)
+    held = [find_files([name]) if name else None for name in (valid, test)]
+    from training.data.intake import Inputs
+
+    return Inputs(paths, recipe, held[0], held[1])
 
 
 @click.command()
@@ -75,14 +86,10 @@ def train(
     **given: Any,
 ) -> None:
     """Train on click logs and publish a version."""
-    options.require_training()
-    return_freed_memory()
-    recipe = _recipe(**given)
-    paths = find_files(data), _files(valid), _files(test)
-    from training.data.intake import Inputs
+    inputs = _training_inputs(data, valid, test, given)
     from training.pipeline import train_and_publish
 
-    published = train_and_publish(Inputs(paths[0], recipe, *paths[1:]), store, device)
+    published = train_and_publish(inputs, store, device)
     if published is None:  # Under torchrun, only the first process publishes.
         return
     manifest, version = published.manifest, published.version
@@ -115,15 +122,11 @@ def compare(
     **given: Any,
 ) -> None:
     """Train several models and compare accuracy, scoring cost and size."""
-    options.require_training()
-    return_freed_memory()
-    recipe = _recipe(**given)
-    paths = find_files(data)
-    from training.data.intake import Inputs
+    inputs = _training_inputs(data, valid, None, given)
     from training.pipeline import compare_on_log
 
     names = [name.strip() for name in models.split(",")] if models else None
-    trials = compare_on_log(Inputs(paths, recipe, _files(valid)), store, device, names)
+    trials = compare_on_log(inputs, store, device, names)
     if as_json:
         options.print_json({"models": list(map(asdict, trials))})
     else:

@@ -6,6 +6,8 @@ from model_store.common.compiled import Bytes, DoubleMatrix, Doubles, IdMatrix, 
 from model_store.features.schema import Schema
 
 BUCKETS = 32
+# Only a field with a vocabulary has the second.
+MISSING_BUCKET, UNSEEN_BUCKET = 0, 1
 
 
 def bucket_rows(schema: Schema, vocabulary_fields: Ints, counts: Ints) -> Bytes:

@@ -50,6 +50,7 @@ class _Held:
     """The bytes of one request's body that count against the worker's limit."""
 
     size = 0
+    is_whole = False  # Whether all of it has been read
 
 
 class Gateway:
@@ -79,7 +80,7 @@ class Gateway:
             _check_key(headers, "API key", settings.api_key, settings.admin_token)
 
     def _body_limit(self, path: str) -> int:
-        if path.startswith("/v2"):
+        if path.startswith(("/predict", "/v2")):
             return self._max_body
         return _ADMIN_BODY_BYTES if path.startswith("/admin") else MEGABYTE
 
@@ -106,6 +107,19 @@ class Gateway:
         except TimeoutError:
             raise Malformed(f"The body did not arrive within {_BODY_SECONDS} s.") from None
 
+    async def _read_body(self, path: str, headers: Headers, receive: Receive, held: _Held) -> bytes:
+        limit = self._body_limit(path)
+        _check_size(int(headers.get(b"content-length", 0)), limit)
+        message = await receive()
+        body: bytes = message.get("body", b"")
+        if message.get("more_body") or len(body) > limit:
+            body = await self._read_rest(message, receive, limit, held)
+        held.is_whole = True
+        if (packing := headers.get(b"content-encoding")) and body:
+            body = await aside(unpack, body, packing, limit)
+            self._hold(held, len(body), limit)
+        return body
+
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             return await self._api(scope, receive, send)
@@ -115,29 +129,19 @@ class Gateway:
         scoring = path == "/predict" and scope["method"] == "POST"
         status, reply = 200, None
         held = _Held()
-        is_read = False
         try:
             if not scoring or self._settings.api_key:
                 self._authorise(path, headers)
             body = None
-            if scoring or path != UPLOAD_PATH:
-                limit = self._max_body if scoring else self._body_limit(path)
-                _check_size(int(headers.get(b"content-length", 0)), limit)
-                message = await receive()
-                body = message.get("body", b"")
-                if message.get("more_body") or len(body) > limit:
-                    body = await self._read_rest(message, receive, limit, held)
-                is_read = True
-                if (packing := headers.get(b"content-encoding")) and body:
-                    body = await aside(unpack, body, packing, limit)
-                    self._hold(held, len(body), limit)
+            if path != UPLOAD_PATH:
+                body = await self._read_body(path, headers, receive, held)
             if scoring:
                 reply = await self._predict(scope, headers, body or b"")
             else:
                 status = await self._through_api(scope, body, receive, send)
         except UserError as error:
             status, reply = error_reply(error.status, error.code, str(error))
-            is_early = isinstance(error, Unauthorized | TooLarge) and not is_read
+            is_early = isinstance(error, Unauthorized | TooLarge) and not held.is_whole
             if is_early and headers.get(b"connection") == b"close" and b"expect" not in headers:
                 await _discard_body(receive)
         except Exception as error:

@@ -55,13 +55,28 @@ class Engine:
             tick = self._ticks.next()
             self._log.pass_time(self._ticks.writer, tick)
 
-    async def _goes_to_canary(self, served: ServedVersions, payload: Payload) -> bool:
+    async def _decode(self, payload: Payload, version: LoadedVersion) -> Decoded:
+        started = time.perf_counter()
+        request = await decode(payload, version.layouts, self._settings.max_records)
+        self._tally.stage_seconds["decode"] += time.perf_counter() - started
+        return request
+
+    async def _route(
+        self, served: ServedVersions, payload: Payload
+    ) -> tuple[LoadedVersion, ScoreRole, Decoded]:
+        """Between the active version and the canary."""
+        assert served.canary
+        request = None
         if served.sticky_column is None:
-            return served.goes_to_canary(())
-        request = await decode(payload, served.active.layouts, self._settings.max_records)
-        if request.is_light:
-            return served.goes_to_canary(request.parts)
-        return await aside(served.goes_to_canary, request.parts)
+            to_canary = served.goes_to_canary(())
+        elif (first := await self._decode(payload, served.active)).is_light:
+            request = first
+            to_canary = served.goes_to_canary(request.parts)
+        else:  # This uses its parts up.
+            to_canary = await aside(served.goes_to_canary, first.parts)
+        if to_canary:
+            return served.canary, "canary", await self._decode(payload, served.canary)
+        return served.active, "active", request or await self._decode(payload, served.active)
 
     async def _score_heavy(
         self, version: LoadedVersion, role: ScoreRole, request: Decoded
@@ -84,14 +99,11 @@ class Engine:
     ) -> tuple[Scored, Ints | None]:
         """The request's scores from one version, and its best positions if it asks for them."""
         served = self.admit()
-        version = served.active
-        role: ScoreRole = "active"
-        if served.canary and allow_canary and await self._goes_to_canary(served, payload):
-            version = served.canary
-            role = "canary"
-        started = time.perf_counter()
-        request = await decode(payload, version.layouts, self._settings.max_records)
-        self._tally.stage_seconds["decode"] += time.perf_counter() - started
+        if served.canary and allow_canary:
+            version, role, request = await self._route(served, payload)
+        else:
+            version, role = served.active, "active"
+            request = await self._decode(payload, version)
         if request.is_light and request.size:
             (part,) = request.parts
             probabilities = await self._batcher.score(version, role, part)

@@ -7,7 +7,7 @@ from pydantic import BaseModel
 
 from model_store.bundle import file_names
 from model_store.common.compiled import Bytes, Counts, Doubles, Float, IdMatrix, Ints, kernel
-from model_store.features.drift import BUCKETS, stability_index
+from model_store.features.drift import BUCKETS, MISSING_BUCKET, UNSEEN_BUCKET, stability_index
 from model_store.features.types.base import Field
 from model_store.registry.heartbeats import Heartbeat
 from model_store.scoring.scorer import Scorer
@@ -15,7 +15,6 @@ from model_store.scoring.scorer import Scorer
 _FEWEST_RECORDS = 30
 _MOVING = 0.1
 _DRIFTED = 0.25
-_MISSING, _UNSEEN = 0, 1
 
 
 @kernel
@@ -78,7 +77,9 @@ def _reason(field: Field, expected: Doubles, seen: Doubles) -> str:
     """From each bucket's share."""
     moved = np.abs(seen - expected).sum() / 2
     named = (
-        {_MISSING: "missing", _UNSEEN: "unseen"} if field.has_vocabulary else {_MISSING: "missing"}
+        {MISSING_BUCKET: "missing", UNSEEN_BUCKET: "unseen"}
+        if field.has_vocabulary
+        else {MISSING_BUCKET: "missing"}
     )
     bucket = max(named, key=lambda at: abs(seen[at] - expected[at]))
     if abs(seen[bucket] - expected[bucket]) > moved / 2:

@@ -44,6 +44,10 @@ class Scored(NamedTuple):
     payload: Payload
 
 
+def _bytes_of(payload: Payload, records: int) -> int:
+    return len(payload.body) + 8 * records + _ENTRY_BYTES
+
+
 class ImpressionLog(threading.Thread):
     """A request that it has taken is never dropped: it waits for as long as the disk fails."""
 
@@ -74,7 +78,7 @@ class ImpressionLog(threading.Thread):
 
     def takes(self, payload: Payload, records: int) -> bool:
         """Whether to log a request."""
-        self._offered_bytes += len(payload.body) + 8 * records + _ENTRY_BYTES
+        self._offered_bytes += _bytes_of(payload, records)
         if self.problem or self._added_bytes - self._written_bytes > _MAX_WAITING_BYTES:
             self._counters["logged_requests", "shed"] += 1
             return False
@@ -84,7 +88,7 @@ class ImpressionLog(threading.Thread):
         return True
 
     def add(self, scored: Scored) -> None:
-        size = 8 * len(scored.probabilities) + _ENTRY_BYTES + len(scored.payload.body)
+        size = _bytes_of(scored.payload, len(scored.probabilities))
         self._added_bytes += size
         self._queue.append((scored, size))
         if scored.role in SERVED_ROLES:

@@ -8,7 +8,7 @@ from model_store.bundle import file_names
 from model_store.common.compiled import Doubles, IdMatrix
 from model_store.common.names import fold_name
 from model_store.features.cells.values import AS_CATEGORY
-from model_store.features.drift import count_buckets
+from model_store.features.drift import MISSING_BUCKET, UNSEEN_BUCKET, count_buckets
 from model_store.features.types.base import Field
 from model_store.scoring.scorer import Scorer
 from training.common.metrics import auc, logit, variance_between
@@ -22,7 +22,6 @@ from training.readers.batch import Batch
 
 _SAMPLE_ROWS = 100_000
 _BLOCKS = 40
-_MISSING_BUCKET, _UNSEEN_BUCKET = 0, 1
 # In clicks: how much evidence it takes to move a value's rate halfway from the average.
 _SHRINKAGE = 5.0
 
@@ -40,10 +39,10 @@ class Measured(NamedTuple):
 def profile_field(field: Field, counts: Doubles, in_training: Doubles) -> FieldProfile:
     """From its counts in the version's drift buckets."""
     shares = counts / counts.sum()
-    profile = FieldProfile(missing=shares[_MISSING_BUCKET])
-    known = slice(_UNSEEN_BUCKET + 1 if field.has_vocabulary else _UNSEEN_BUCKET, None)
+    profile = FieldProfile(missing=shares[MISSING_BUCKET])
+    known = slice(UNSEEN_BUCKET + 1 if field.has_vocabulary else UNSEEN_BUCKET, None)
     if field.has_vocabulary:
-        profile.unseen = shares[_UNSEEN_BUCKET]
+        profile.unseen = shares[UNSEEN_BUCKET]
     if not field.moves_with_time:
         profile.commonest = shares[known].max()
         if field.ordered_rows and counts[known].any() and in_training[known].any():
