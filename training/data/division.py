@@ -18,6 +18,7 @@ from training.history.profile import Profile
 from training.history.split import RESERVED, SKIPPED, TRAIN, VALID, Split, split_rows
 
 _KEPT_SOURCES = 100
+_LEAST_REPLAYED = 0.1
 
 
 @dataclass
@@ -123,6 +124,13 @@ def _lineage(intake: Intake, inputs: Inputs, retrain: Retrain, split: Split) -> 
     return lineage
 
 
+def _rests(counted: np.ndarray, division: Division, recipe: Recipe) -> np.ndarray:
+    """The sampled rows that sit this retrain out. The more new rows, the less it needs old ones."""
+    wanted = max(recipe.replay_rows - division.new.sum(), recipe.replay_rows * _LEAST_REPLAYED)
+    draws = np.random.default_rng(division.lineage.logs).random(len(counted))
+    return np.asarray(counted & (draws * counted.sum() > wanted))
+
+
 def _add_replay(
     division: Division, intake: Intake, recipe: Recipe, retrain: Retrain, history: History
 ) -> Division:
@@ -139,11 +147,12 @@ def _add_replay(
         outcomes = outcomes._replace(groups=np.zeros(len(facts.ids), np.uint64))
     parents_logs = retrain.parent.manifest.lineage.logs if retrain.parent else 0
     counted = (facts.log_numbers <= parents_logs) & (facts.sides == TRAIN)
+    sides = np.where(_rests(counted, division, recipe), SKIPPED, TRAIN).astype(np.uint8)
     return replace(
         division,
         outcomes=join_outcomes([division.outcomes, outcomes]),
         ids=np.concatenate([division.ids, facts.ids]),
-        sides=np.concatenate([division.sides, np.full(len(facts.ids), TRAIN, np.uint8)]),
+        sides=np.concatenate([division.sides, sides]),
         log_numbers=np.concatenate([division.log_numbers, facts.log_numbers]),
         new=np.concatenate([division.new, np.zeros(len(facts.ids), bool)]),
         counted=np.concatenate([division.counted, counted]),

@@ -34,6 +34,7 @@ from training.data.vocabulary import (
 )
 from training.history.split import (
     RESERVED,
+    SKIPPED,
     TRAIN,
     VALID,
 )
@@ -131,9 +132,11 @@ def _learn_vocabulary(
         )
         return add_counts(by_batch, recipe)
 
-    counts = count(division.rows(TRAIN) & ~division.counted)
+    training = division.rows(TRAIN)
+    counts = count(training & ~division.counted)
     if parent:
-        counts = carry_counts(counts, _known_values(parent, intake.schema), count(division.counted))
+        replayed = count(training & division.counted)
+        counts = carry_counts(counts, _known_values(parent, intake.schema), replayed)
     return choose_vocabulary(counts, recipe)
 
 
@@ -167,12 +170,15 @@ def _encode_log(
         masks["recent"] = log.pick(_RECENT_ROWS, division.new & ~division.rows(RESERVED))
 
     def encode(batch: Batch, span: slice) -> tuple[Shards, list[Rows]]:
-        rows = _rows(encoder, batch, division.outcomes.take(span))
+        used = np.flatnonzero(division.sides[span] != SKIPPED)
+        places = span.start + used
+        batch = batch.take(used) if len(used) < len(batch) else batch
+        rows = _rows(encoder, batch, division.outcomes.take(places))
         for field, place in zip(encoder.schema.fields, encoder.schema.places, strict=True):
             if isinstance(field, TimeField) and fold_name(field.name) == event_time and latest:
-                field.set_weekday(rows.ids, place, by_heart[span], latest)
-        shard = Shards.saved(rows.take(training[span]), folder / str(span.start))
-        return shard, [rows.take(mask[span]) for mask in masks.values()]
+                field.set_weekday(rows.ids, place, by_heart[places], latest)
+        shard = Shards.saved(rows.take(training[places]), folder / str(span.start))
+        return shard, [rows.take(mask[places]) for mask in masks.values()]
 
     shards, kept = zip(*log.map(encode), strict=True)
     return sum(shards, Shards()), {
@@ -224,7 +230,7 @@ def prepare(
     )
     refuse_leaks(schema, train.sample(_LEAK_SAMPLE_ROWS), recipe.keep)
 
-    replayed = intake.log.rows - own_rows
+    replayed = training[own_rows:].sum()
     of_which = f" ({replayed:,} replayed from earlier logs)" if replayed else ""
     sizes = ", ".join(f"{rows.size:,} {name}" for name, (rows, _) in held.items())
     how = "time" if division.by_time else "row hash"

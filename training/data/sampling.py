@@ -20,7 +20,7 @@ def _choose(data: Prepared, recipe: Recipe) -> np.ndarray:
     room = min(recipe.replay_rows, _LARGEST_SAMPLE_BYTES * log.rows // log.size_bytes)
     reserved = division.rows(RESERVED)
     new = division.new & ~reserved
-    old = ~division.new & division.rows(TRAIN)
+    old = ~division.new & (division.rows(TRAIN) | division.counted)
     share = max(new.sum() / division.lineage.rows, _SMALLEST_SHARE)
     for_new = min(new.sum(), max(int(room * share), room - old.sum()))
     # The reserved rows come on top, since no version has learned them yet.
@@ -38,7 +38,7 @@ def save_history(folder: Path, data: Prepared, recipe: Recipe, retrain: Retrain 
         outcomes.labels,
         outcomes.weights,
         division.log_numbers[chosen],
-        division.sides[chosen],
+        np.where(division.counted, TRAIN, division.sides)[chosen].astype(np.uint8),
     )
     new_ids = division.ids[division.new]
     last_time = division.lineage.sources[-1].last_time if division.lineage.sources else None

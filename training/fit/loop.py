@@ -34,6 +34,8 @@ from training.models.click_model import ClickModel
 _FEWEST_STEPS = 20
 _ROWS_PER_VALIDATION = 250_000
 _NORM_ROWS = 4096
+_CLEAR_RISE = 0.01
+_SURE_ROWS = 20_000
 
 
 class FitProgress(FitRecord):
@@ -184,6 +186,11 @@ class Fitter:
             return per_epoch * -(-_FEWEST_STEPS // per_epoch)
         return -(-per_epoch // min(-(-self.train.size // _ROWS_PER_VALIDATION), 10))
 
+    def _has_overfitted(self, score: float, best: float) -> bool:
+        """A warm fit starts near its best, so it does not come back from a clear rise."""
+        is_sure = self.warm and self.valid.size >= _SURE_ROWS
+        return is_sure and score - best > _CLEAR_RISE * abs(best)
+
     def fit(self, model: ClickModel, title: str, epochs: float | None = None) -> FitProgress:
         """Leave the best weights in `model`. With `epochs`, run exactly so long, unvalidated."""
         settings = self.settings
@@ -229,6 +236,7 @@ class Fitter:
                         best.load_state_dict(judged.state_dict())
                     else:
                         stepper.rate.mul_(settings.rate_cut)
+                        history.done |= self._has_overfitted(score, history.best_score)
                 if not history.done:
                     checkpoint.save_if_due(history.model_dump())
         model.load_state_dict(best.state_dict())
