@@ -85,12 +85,28 @@ json_option = option("--json", "as_json", is_flag=True, help="Print the result a
 version_option = option("--version", help="[default: the active one]")
 device_option = option("--device", default="auto", type=click.Choice(["auto", "cpu", "cuda"]))
 data_argument = click.argument("data", nargs=-1, required=True)
-encoding_option = option("--encoding", help="The files' text encoding  [default: utf-8]")
+file_options = together(
+    option("--encoding", help="The files' text encoding  [default: utf-8]"),
+    option(
+        "--header",
+        metavar="NAMES",
+        callback=lambda _, __, names: (
+            [name.strip() for name in names.split(",")] if names else None
+        ),
+        help="Names parted by commas, for files without a header line",
+    ),
+    option("--decimal", type=click.Choice([".", ","]), help="The files' decimal mark"),
+    option(
+        "--quotes/--no-quotes", default=None, help="Whether quotes enclose values  [default: yes]"
+    ),
+    option("--shown", metavar="COLUMN", help="The list of shown items, if a row is a request"),
+    option("--clicked", metavar="COLUMN", help="The list of clicked items, likewise"),
+)
 outcome_options = together(
     option("--label", help="The label's column  [default: found by its name]"),
     option("--impressions", help="The column of impressions, when the label counts clicks"),
     option("--weight", help="The column of sample weights"),
     option("--negative-rate", type=float, help="The share of unclicked rows that the log kept"),
     option("--group", help="A column for grouped AUC, such as the user"),
-    encoding_option,
+    file_options,
 )

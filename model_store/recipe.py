@@ -19,6 +19,8 @@ from pydantic import (
 from model_store.bundle.reader import Bundle
 from model_store.common.data_models import Strict
 from model_store.common.errors import UserError, describe_invalid
+from model_store.common.names import fold_name
+from model_store.features.cells.dressed_numbers import DecimalMark
 from model_store.features.schema import check_options
 from model_store.features.types.base import Column
 
@@ -91,6 +93,11 @@ class Recipe(Strict):
     time: str | Literal[False] | None = None
     group: str | None = None
     encoding: str = "utf-8"
+    header: list[str] = Field([], fail_fast=True)
+    decimal: DecimalMark | None = None
+    quotes: bool = True
+    shown: str | None = None
+    clicked: str | None = None
     weight: str | None = None
     negative_rate: Annotated[float, Field(gt=0, le=1)] = 1.0
 
@@ -125,9 +132,16 @@ class Recipe(Strict):
         except ValidationError as error:
             raise UserError(f"Bad settings: {describe_invalid(error)}.") from None
 
+    def column(self, name: str) -> Column | Literal["ignore"] | None:
+        """What `columns` says of it, in any letter case."""
+        found = (how for key, how in self.columns.items() if fold_name(key) == fold_name(name))
+        return next(found, None)
+
     def inheritable(self) -> Self:
         """The settings without those that describe one data set."""
-        return self.updated({"weight": None, "negative_rate": 1.0, "encoding": "utf-8"})
+        return self.updated(
+            {"weight": None, "negative_rate": 1.0, "encoding": "utf-8", "decimal": None}
+        )
 
 
 def read_recipe(path: Path) -> Recipe:

@@ -9,34 +9,44 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import tomli_w
+import xxhash
 
 from model_store.bundle import file_names
 from model_store.bundle.provenance import describe_provenance
 from model_store.bundle.reader import Bundle
+from model_store.common.errors import UserError
 from model_store.common.text import format_table
 from model_store.features.cells.from_arrow import cells_of
-from model_store.features.cells.values import AS_BOOLEAN, AS_CATEGORY, AS_NUMBER, LEFT_OUT, MISSING
+from model_store.features.cells.values import AS_CATEGORY, LEFT_OUT, MISSING
 from model_store.features.schema import Schema
 from model_store.features.types.base import Column, Field
+from model_store.features.types.sample import USUAL_MARKERS
 from model_store.recipe import Recipe, recipe_of
 from model_store.registry.summaries import parent_of
-from training.data.inference.roles import Role, decide_roles, format_roles
+from training.data.inference.role_table import Role, format_roles
+from training.data.inference.roles import decide_roles
+from training.data.intake import Inputs, read_log, take_in_new
 from training.data.log import Log
+from training.data.prepare import prepare
 from training.data.vocabulary import read_vocabulary
-from training.readers import read_batches
 from training.readers.batch import Batch
+from training.readers.reading import Reading
 
 
 class Inspection(NamedTuple):
     text: str
     facts: dict[str, Any]
     config: str
+    # Why training would stop, although the columns could be read
+    refusal: UserError | None = None
 
 
 def _as_config(schema: Schema, recipe: Recipe, ignored: list[str]) -> str:
     columns: dict[str, Any] = dict.fromkeys(ignored, "ignore")
     for field in schema.fields:
         how = field.model_dump(include=set(Column.model_fields), exclude_defaults=True)
+        if how.get("missing") == USUAL_MARKERS:
+            del how["missing"]
         columns[field.name] = how if len(how) > 1 else field.type
     found = {"label": schema.label, "impressions": schema.impressions, "time": schema.time or False}
     settings = recipe.model_dump(exclude_defaults=True) | found | {"columns": columns}
@@ -47,12 +57,15 @@ def _count_exactly(log: Log, role: Role, field: Field | None) -> None:
     """Roles are decided on a sample; this covers every row."""
 
     def count(batch: Batch, _rows: slice) -> tuple[np.ndarray, int]:
-        cells = cells_of([batch.column(role.name)])
-        keys, _, status = cells.read(AS_CATEGORY)
-        if field and field.rule in (AS_NUMBER, AS_BOOLEAN):  # Words such as NULL are gaps there.
-            status = cells.read(AS_NUMBER).status
+        column = batch.column(role.name)
+        cells = cells_of([column])
+        keys, _, status = (found[:, 0] for found in cells.read(AS_CATEGORY))
+        if field:  # It knows its own words for a gap.
+            status = cells.read(field.rule, field.gap_keys).status[:, 0]
         gaps = (status == MISSING) | (status == LEFT_OUT)
-        return np.unique(keys[~gaps]), int(gaps.sum())
+        unkeyed = pc.unique(column.filter(~gaps & (keys == 0))).to_pylist()  # Arrays, above all
+        others = np.array([xxhash.xxh3_64_intdigest(text.encode()) for text in unkeyed], np.uint64)
+        return np.union1d(keys[~gaps & (keys > 0)], others), int(gaps.sum())
 
     keys, gaps = zip(*log.map(count), strict=True)
     role.distinct = pc.count_distinct(pa.chunked_array(keys)).as_py()
@@ -60,24 +73,33 @@ def _count_exactly(log: Log, role: Role, field: Field | None) -> None:
 
 
 def inspect_log(paths: list[Path], recipe: Recipe) -> Inspection:
-    with tempfile.TemporaryDirectory(prefix="ctrserve-") as folder:
-        log = Log(read_batches(paths, recipe.encoding), Path(folder))
-        schema, roles = decide_roles(log, recipe)
+    """It takes every step that training takes before it fits, and so meets the same errors."""
+    reading = Reading(recipe)
+    lines: list[str] = []
+    refusal = None
+    with tempfile.TemporaryDirectory(prefix="ctrserve-") as name:
+        folder = Path(name)
+        log = read_log(paths, reading, folder / "log")
+        schema, roles = decide_roles(log, reading)
         fields = {field.name: field for field in schema.fields}
         for role in roles:
             _count_exactly(log, role, fields.get(role.name))
+        try:
+            intake = take_in_new(log, schema, reading, None, lines.append)
+            prepare(intake, Inputs(paths, recipe), folder, lines.append)
+        except UserError as error:
+            refusal = error
     ignored = [role.name for role in roles if role.role == "ignored"]
     facts = {
         "rows": log.rows,
         "label": schema.label,
         "time": schema.time,
         "columns": list(map(asdict, roles)),
+        "notes": reading.notes,
+        "error": refusal and str(refusal),
     }
-    return Inspection(
-        f"{format_roles(roles, schema)}\n{log.rows:,} rows",
-        facts,
-        _as_config(schema, recipe, ignored),
-    )
+    text = "\n".join([format_roles(roles, schema), *lines, f"{log.rows:,} rows"])
+    return Inspection(text, facts, _as_config(schema, recipe, ignored), refusal)
 
 
 def inspect_version(bundle: Bundle, names: dict[str, str]) -> Inspection:

@@ -9,20 +9,27 @@ from itertools import chain
 from pathlib import Path
 from typing import IO
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 import pyarrow.parquet as pq
 
+from model_store.common.compiled import ByteMatrix, IntMatrix
 from model_store.common.errors import UserError
 from model_store.common.files import replacing
 from model_store.common.names import fold_name
-from model_store.features.cells.values import ARRAY_MARK, ITEM_BREAK, OBJECT_MARK
+from model_store.common.text import format_table
+from model_store.features.cells.values import ARRAY_MARK, ITEM_BREAK, MISSING, OBJECT_MARK, UNSEEN
+from model_store.features.schema import Schema
+from model_store.features.types.lists import ListField
+from model_store.recipe import Recipe
 from model_store.scoring.scorer import Scorer
 from training.data.encoding import encode_batch
 from training.data.log import map_in_threads
 from training.readers import read_batches
 from training.readers.batch import Batch
+from training.readers.reading import Reading
 
 _PROBABILITY = "probability"
 
@@ -57,9 +64,32 @@ def _write_csv(tables: Iterator[pa.Table], file: IO[bytes]) -> None:
         )
 
 
+def _tally(schema: Schema, batch: Batch, status: ByteMatrix) -> IntMatrix:
+    """For each field, its rows: in all, unseen, missing and cut."""
+    cut = [
+        (field.item_counts(batch.cells([field.name])) > field.length).sum()
+        if isinstance(field, ListField)
+        else 0
+        for field in schema.fields
+    ]
+    rows = np.full(len(cut), len(batch))
+    return np.stack([rows, (status == UNSEEN).sum(axis=0), (status == MISSING).sum(axis=0), cut], 1)
+
+
+def _format_tally(schema: Schema, tally: IntMatrix) -> str:
+    table = [["field", "unseen", "missing", ""]]
+    counts = dict(zip((field.name for field in schema.fields), tally, strict=True))
+    for field in schema.request_fields:
+        rows, unseen, missing, cut = counts[field.name]
+        note = f"{cut:,} lists cut to their last {field.length} items" if cut else ""
+        table.append([field.name, f"{unseen / rows:.1%}", f"{missing / rows:.1%}", note])
+    return format_table(table)
+
+
 def score_files(
-    scorer: Scorer, paths: list[Path], output: Path | None, keep: list[str], encoding: str
-) -> None:
+    scorer: Scorer, paths: list[Path], output: Path | None, keep: list[str], described: Recipe
+) -> str:
+    """Returns a report on how the rows were read."""
     names = [*keep, _PROBABILITY]
     if len(set(map(fold_name, names))) < len(names):
         raise UserError(f"Keep each column once, and none that is named {_PROBABILITY!r}.")
@@ -68,11 +98,16 @@ def score_files(
     if output and not output.parent.is_dir():
         raise UserError(f"The folder {output.parent} does not exist.")
 
+    schema, reading = scorer.bundle.schema, Reading.for_version(scorer.bundle, described)
+    tallies: list[IntMatrix] = []
+
     def score(batch: Batch) -> pa.Table:
-        probabilities = scorer.score(encode_batch(scorer.encoder, batch, as_served=True))
+        encoded = encode_batch(scorer.encoder, batch, as_served=True)
+        tallies.append(_tally(schema, batch, encoded.status))
+        probabilities = scorer.score(encoded)
         return pa.table([*(_kept_column(batch, name) for name in keep), probabilities], names)
 
-    tables = map_in_threads(score, read_batches(paths, encoding))
+    tables = map_in_threads(score, read_batches(paths, reading))
     target: AbstractContextManager[IO[bytes]] = nullcontext(sys.stdout.buffer)
     if output and str(output) != "-":
         is_stream = output.exists() and (output.is_symlink() or not output.is_file())
@@ -85,3 +120,4 @@ def score_files(
                     writer.write(table)
         else:
             _write_csv(tables, file)
+    return "\n".join([_format_tally(schema, np.sum(tallies, axis=0)), *reading.notes])

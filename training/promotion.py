@@ -19,13 +19,14 @@ from model_store.registry.store import Store
 from model_store.registry.summaries import local_names
 from model_store.scoring.scorer import Scorer
 from training.data.intake import Intake, hash_rows, take_in
+from training.data.labelled import read_labelled
 from training.data.labels import schema_for_labelled
 from training.data.log import Log
 from training.evaluate.data_check import check_log
 from training.evaluate.gate import Gate, other_outcome
 from training.evaluate.profiling import measure_log
 from training.history.history import History, learned_by
-from training.readers import read_batches
+from training.readers.reading import Reading
 
 _ACTOR = "command line"
 
@@ -39,7 +40,7 @@ class Promoted(NamedTuple):
 
 
 def _read_gate_log(paths: list[Path], recipe: Recipe, active: Bundle, folder: Path) -> Intake:
-    log = Log(read_batches(paths, recipe.encoding), folder)
+    log = Log(read_labelled(paths, Reading.for_version(active, recipe)), folder)
     schema = schema_for_labelled(active, log.columns, recipe)
     return take_in(log, schema, recipe, active.manifest.lineage.hashed_columns)
 

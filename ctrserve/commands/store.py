@@ -49,7 +49,7 @@ def _scorer(store: Store, version: str | None, device: str) -> "Scorer":
     help="A .csv or .parquet file  [default: standard output]",
 )
 @click.option("--keep", multiple=True, metavar="COLUMN", help="Copy columns to the output")
-@options.encoding_option
+@options.file_options
 def score(
     data: tuple[str, ...],
     version: str | None,
@@ -57,7 +57,7 @@ def score(
     store: Store,
     output: Path | None,
     keep: tuple[str, ...],
-    encoding: str | None,
+    **given: Any,
 ) -> None:
     """Write a `probability` for each row, in input order."""
     paths = find_files(data)
@@ -65,7 +65,7 @@ def score(
     from training.offline import score_files
 
     kept = [name for names in keep for name in names.split(",")]
-    score_files(scorer, paths, output, kept, encoding or "utf-8")
+    click.echo(score_files(scorer, paths, output, kept, _described_log(given)), err=True)
 
 
 def _described_log(given: dict[str, Any]) -> Recipe:
@@ -97,6 +97,8 @@ def evaluate(
     from training.evaluate.on_files import evaluate_files
 
     found = evaluate_files(store, scorers, paths, recipe)
+    for note in found.notes:
+        click.echo(note, err=True)
     differences = list(map(asdict, found.differences))
     if not as_json:
         click.echo("\n".join([format_metrics(found.metrics), *map(format_difference, differences)]))

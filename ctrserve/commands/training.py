@@ -27,11 +27,12 @@ _column_options = options.together(
     ),
     options.outcome_options,
     option("--ignore", multiple=True, metavar="COLUMN", help="Leave a column out"),
+    option("--keep", multiple=True, metavar="COLUMN", help="Use a column that looks like a leak"),
+    option("--time", metavar="COLUMN", help="The event time  [default: found by its name]"),
 )
 _training_options = options.together(
     options.data_argument,
     _column_options,
-    option("--keep", multiple=True, metavar="COLUMN", help="Use a column that looks like a leak"),
     option("--valid", help="Validation rows  [default: a tenth of the log]"),
     option("--seed", type=int),
     option("--budget", type=float, help="Seconds for comparing models  [default: 300]"),
@@ -154,6 +155,7 @@ def inspect(
     **given: Any,
 ) -> None:
     """Show how a log's columns would be read or, without one, what a version holds."""
+    return_freed_memory()
     from training import inspection
 
     if len(data) == 1 and data[0] in store.versions() and not Path(data[0]).exists():
@@ -162,7 +164,13 @@ def inspect(
     if output and output.exists():
         raise UserError(f"{output} exists, and may hold your edits; choose another file.")
     if data:
-        found = inspection.inspect_log(find_files(data), _recipe(**given))
+        recipe = _recipe(**given)
+        if recipe.model != "auto" and (recipe.network or recipe.frnet or recipe.refine):
+            options.require_training()
+            from training.models.architecture import architecture_for
+
+            architecture_for(recipe, 1)
+        found = inspection.inspect_log(find_files(data), recipe)
     else:
         found = inspection.inspect_version(store.bundle(version), local_names(store))
     if output:
@@ -171,6 +179,8 @@ def inspect(
         options.print_json(found.facts)
     else:
         click.echo(found.text)
+    if found.refusal:
+        raise found.refusal
 
 
 @click.command()

@@ -55,6 +55,9 @@ class Encoder:
         self.index = index
         fields, places = schema.fields, schema.places
         self._rules = np.array([field.rule for field in fields], np.uint8)
+        self._gap_keys = np.zeros((len(fields), max(len(f.gap_keys) for f in fields)), np.uint64)
+        for keys, field in zip(self._gap_keys, fields, strict=True):
+            keys[: len(field.gap_keys)] = field.gap_keys
         self._optional = np.array([field.optional for field in fields], np.uint8)
         self.first_slots = np.array(schema.first_slots)
         self._missing_ids = np.repeat(schema.first_rows[:-1], np.diff(self.first_slots))
@@ -75,7 +78,7 @@ class Encoder:
             left_out = starts[:, column] == -LEFT_OUT
             starts[left_out, column], ends[left_out, column] = len(data), len(data) + len(text)
             cells = Cells(np.concatenate([data, text]), starts, ends)
-        keys, numbers, status = read_cells(*cells, self._rules)
+        keys, numbers, status = read_cells(*cells, self._rules, self._gap_keys)
         ids, slot_weights = _all_missing(
             status, self._optional, self._missing_ids, self.first_slots
         )

@@ -11,7 +11,8 @@ from pydantic import BeforeValidator, SerializeAsAny
 from model_store.common.compiled import Ints
 from model_store.common.data_models import Stored
 from model_store.common.names import fold_name
-from model_store.features.cells.times import TimeFormat
+from model_store.features.cells.times import TimeFormat, TimeUnit
+from model_store.features.respelling import Nesting
 from model_store.features.types.base import Column, Field, FieldType, Place
 from model_store.features.types.boolean import BooleanField
 from model_store.features.types.category import CategoryField
@@ -41,8 +42,9 @@ def make_field(described: Field | Mapping[str, Any]) -> Field:
 
 
 def check_options(column: Column) -> Column:
+    allowed = ("type", "missing", "decimal", *FIELD_TYPES[column.type].options)
     for option in Column.model_fields:
-        if getattr(column, option) and option not in ("type", *FIELD_TYPES[column.type].options):
+        if getattr(column, option) and option not in allowed:
             raise ValueError(f"{option} does not apply to a {column.type} column")
     return column
 
@@ -54,6 +56,7 @@ class Schema(Stored):
     impressions: str | None = None
     time: str | None = None
     time_format: TimeFormat | None = None
+    time_unit: TimeUnit | None = None
     fields: list[Annotated[SerializeAsAny[Field], BeforeValidator(make_field)]]
 
     @property
@@ -91,6 +94,15 @@ class Schema(Stored):
     def training_only_names(self) -> set[str]:
         """Folded."""
         return {fold_name(field.name) for field in self.fields if field.serving_value is not None}
+
+    @cached_property
+    def nesting(self) -> Nesting:
+        return Nesting(field.name for field in self.fields)
+
+    @property
+    def time_column(self) -> Column:
+        """How to read the event time."""
+        return Column(type="time", format=self.time_format, unit=self.time_unit)
 
     def example_request(self) -> dict[str, list[dict[str, Any]]]:
         return {"records": [{field.name: field.example for field in self.request_fields}]}

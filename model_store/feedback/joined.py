@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from model_store.common.names import JOINED_NAMES, fold_name
+from model_store.features.respelling import Nesting
 from model_store.registry.damage import move_aside
 from model_store.registry.paths import Span, StorePaths
 
@@ -36,26 +37,26 @@ JOINED = pa.schema(
 )
 RECORD_COLUMNS = ["request_id", "context", "record", "fields"]
 
-Record = dict[str, Any]
 _fold = lru_cache(maxsize=4096)(fold_name)
 
 
-def _members(text: str | bytes | None) -> dict[str, tuple[str, Any]]:
+def _members(text: str | bytes | None, nesting: Nesting) -> dict[str, tuple[str, Any]]:
     """By their folded names."""
     members = msgspec.json.decode(text) if text else {}
+    members = nesting.flat(members) if nesting else members
     return {_fold(key): (key, value) for key, value in members.items()}
 
 
-def merged_records(table: pa.Table) -> Iterator[dict[str, tuple[str, Any]]]:
+def merged_records(table: pa.Table, nesting: Nesting) -> Iterator[dict[str, tuple[str, Any]]]:
     """Each row's keys and values by folded name: its context's, its own, then its feedback's."""
     context: dict[str, tuple[str, Any]] = {}
     previous = None
     columns = (table[name].to_pylist() for name in RECORD_COLUMNS)
     for request_id, shared, own, fields in zip(*columns, strict=True):
         if request_id != previous:
-            context = _members(shared)
+            context = _members(shared, nesting)
             previous = request_id
-        members = context | _members(own) | _members(fields)
+        members = context | _members(own, nesting) | _members(fields, nesting)
         for name in JOINED_NAMES:
             members.pop(name, None)
         yield members

@@ -8,6 +8,7 @@ import msgspec
 from model_store.common.input_files import MAX_JSON_LINE_BYTES
 from model_store.common.names import JOINED_LABEL, JOINED_NAMES, JOINED_REQUEST, JOINED_TIME
 from model_store.features.requests.limits import MAX_KEYS
+from model_store.features.respelling import Nesting
 from model_store.feedback.joined import RECORD_COLUMNS, has_values, merged_records, read_joined
 from model_store.registry.paths import StorePaths
 
@@ -41,11 +42,13 @@ def training_lines(
     Beside `keys`, the others are kept in order of first use, for as long as there is room.
     """
     kept = set(keys)
+    nesting = Nesting(keys)
     room = MAX_KEYS - len(JOINED_NAMES) if other_keys else 0
     chunk = bytearray()
     for table in read_joined(paths, since, [*RECORD_COLUMNS, "clicked", "time"]):
         added = (table[name].to_pylist() for name in ("clicked", "time", "request_id"))
-        for members, clicked, time, request_id in zip(merged_records(table), *added, strict=True):
+        records = merged_records(table, nesting)
+        for members, clicked, time, request_id in zip(records, *added, strict=True):
             if required and not has_values(members, required):
                 continue
             if len(kept) < room and not kept.issuperset(members):

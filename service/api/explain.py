@@ -24,7 +24,7 @@ from service.side_threads import aside
 
 MAX_RECORDS = 100
 _STATES = {KNOWN: "known", MISSING: "missing", UNSEEN: "unseen"}
-_SHOWN_IN_SCHEMA = {"name", "type", "optional", "delimiter", "length", "format"}
+_SHOWN_IN_SCHEMA = {"name", "type", "optional", "delimiter", "length", "format", "unit", "decimal"}
 
 
 def _without_each_field(scorer: Scorer, encoded: Encoded, record: int) -> Doubles:

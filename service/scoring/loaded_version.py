@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from functools import cache
 from itertools import accumulate
 from time import perf_counter
-from typing import TYPE_CHECKING, cast
+from typing import Protocol, cast
 
 import numpy as np
 
-from model_store.common.compiled import Doubles, Ints
+from model_store.common.compiled import Doubles, IdMatrix, Ints
 from model_store.common.errors import UserError
 from model_store.features.requests.encoding import EncodedParts, encode_parts
 from model_store.features.requests.layouts import Layouts
@@ -20,10 +20,17 @@ from service.scoring.slices import Slice
 from service.telemetry.drift import DriftCounts
 from service.telemetry.tally import Tally, count_records
 
-if TYPE_CHECKING:  # Only a service with Redis imports its client.
-    from service.scoring.redis_tier import TieredRows
-
 Prefetched = tuple[EncodedParts, Fetched | None]
+
+
+class Tiers(Protocol):
+    """Where a table's rows are read, in a service with Redis."""
+
+    reads_redis: bool
+
+    def count_local(self, lookups: int) -> None: ...
+
+    async def fetch(self, ids: IdMatrix) -> Fetched | None: ...
 
 
 @cache
@@ -32,7 +39,7 @@ def _sizes(size: int) -> Ints:
 
 
 class LoadedVersion:
-    def __init__(self, scorer: Scorer, tally: Tally, tiers: "TieredRows | None") -> None:
+    def __init__(self, scorer: Scorer, tally: Tally, tiers: Tiers | None) -> None:
         self.scorer = scorer
         self.name = scorer.version
         self.schema = scorer.bundle.schema

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -10,13 +10,18 @@ import numpy as np
 from model_store.bundle.lineage import SourceFile
 from model_store.bundle.reader import Bundle
 from model_store.common.compiled import Doubles
+from model_store.common.errors import UserError
 from model_store.common.names import JOINED_LABEL, JOINED_TIME, fold_name
 from model_store.common.text import format_time
+from model_store.features.requests.limits import MAX_KEYS
 from model_store.features.schema import Schema
 from model_store.recipe import Recipe
 from training.common.metrics import FEWEST_CLICKS
 from training.common.outcomes import Outcomes, join_outcomes
-from training.data.inference.roles import decide_roles, format_roles
+from training.data.inference.outcome_columns import find_outcome_columns
+from training.data.inference.role_table import format_roles
+from training.data.inference.roles import MAX_FIELDS, decide_roles
+from training.data.labelled import read_labelled
 from training.data.labels import read_event_times, read_outcomes
 from training.data.log import Log
 from training.history.profile import Profile
@@ -27,7 +32,8 @@ from training.history.row_hashes import (
     repeat_share,
 )
 from training.history.split import find_strays
-from training.readers import read_batches
+from training.readers.batch import Batch
+from training.readers.reading import Reading
 
 _NAMED_FILES = 100
 _FEWEST_MOMENTS = 100
@@ -68,6 +74,8 @@ class Intake:
     # The event times, with any stray one moved to the middle of the log.
     times: Doubles | None
     notes: list[str]
+    # The fields that seem to be known only after the click, and why
+    outcome_columns: dict[str, str] = field(default_factory=dict)
 
     def profile(self, rows: np.ndarray, negative_rate: float) -> Profile:
         """The figures that need no model."""
@@ -129,6 +137,39 @@ def take_in(log: Log, schema: Schema, recipe: Recipe, hashed_columns: list[str] 
     return Intake(log, schema, outcomes, columns, hashed, times, notes)
 
 
+def read_log(paths: list[Path], reading: Reading, folder: Path) -> Log:
+    def checked(batch: Batch) -> Batch:
+        used = sum(reading.column(name) != "ignore" for name in batch.table.column_names)
+        if used > MAX_KEYS:
+            raise UserError(
+                f'{batch.path} has {used:,} columns that are not set to "ignore"; the limit is '
+                f"{MAX_KEYS:,}, of which a model takes {MAX_FIELDS:,}."
+            )
+        # Joined feedback has keys that no version checked, and nobody can mend it.
+        return replace(batch, lenient=batch.has(JOINED_LABEL) and batch.has(JOINED_TIME))
+
+    return Log(map(checked, read_labelled(paths, reading)), folder)
+
+
+def take_in_new(
+    log: Log,
+    schema: Schema,
+    reading: Reading,
+    hashed_columns: list[str] | None,
+    say: Callable[[str], None],
+) -> Intake:
+    """For training: with its notes said, and any new field checked for being an outcome."""
+    for note in reading.notes:
+        say(note)
+    intake = take_in(log, schema, reading.recipe, hashed_columns)
+    for note in intake.notes:
+        say(note)
+    intake.notes[:0] = reading.notes
+    known = {field.name for field in reading.schema.fields} if reading.schema else set()
+    intake.outcome_columns = find_outcome_columns(log, schema, intake.outcomes, known)
+    return intake
+
+
 def read_intake(
     inputs: Inputs,
     workspace: Path,
@@ -137,15 +178,8 @@ def read_intake(
     hashed_columns: list[str] | None = None,
 ) -> Intake:
     """With `fields_of`, that version's fields are kept."""
-    # Joined feedback has keys that no version checked, and nobody can mend it.
-    batches = (
-        replace(batch, lenient=batch.has(JOINED_LABEL) and batch.has(JOINED_TIME))
-        for batch in read_batches(inputs.train, inputs.recipe.encoding)
-    )
-    log = Log(batches, workspace / "log")
-    schema, roles = decide_roles(log, inputs.recipe, fields_of.schema if fields_of else None)
+    reading = Reading(inputs.recipe, fields_of.schema if fields_of else None)
+    log = read_log(inputs.train, reading, workspace / "log")
+    schema, roles = decide_roles(log, reading)
     say(format_roles(roles, schema))
-    intake = take_in(log, schema, inputs.recipe, hashed_columns)
-    for note in intake.notes:
-        say(note)
-    return intake
+    return take_in_new(log, schema, reading, hashed_columns, say)

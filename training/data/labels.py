@@ -4,49 +4,19 @@ import numpy as np
 
 from model_store.bundle.reader import Bundle
 from model_store.common.compiled import Doubles
-from model_store.common.errors import UserError, quoted
+from model_store.common.errors import quoted
 from model_store.common.names import (
-    CLICK_NAMES,
-    JOINED_LABEL,
     JOINED_TIME,
-    PERHAPS_LABELS,
     fold_name,
-    plain_name,
 )
 from model_store.features.cells.values import AS_BOOLEAN, AS_CATEGORY, AS_NUMBER, KNOWN, LEFT_OUT
 from model_store.features.encoder import describe_problem
 from model_store.features.schema import Schema
-from model_store.features.types.timestamp import read_time_column
-from model_store.recipe import Recipe, recipe_of
+from model_store.features.types.time_styles import read_time_column
+from model_store.recipe import Recipe
 from training.common.outcomes import Outcomes
-from training.readers.batch import Batch, column_named
-
-_IMPRESSIONS = {"impressions", "imps"}
-
-
-def find_label(columns: list[str], recipe: Recipe, base: Schema | None) -> tuple[str, str | None]:
-    """The column of labels or clicks, and that of impressions if there is one."""
-    named = {fold_name(name): name for name in columns}
-    if JOINED_LABEL in named:
-        return JOINED_LABEL, None
-    if recipe.label:
-        label = column_named(recipe.label, columns, "the label")
-    elif base and fold_name(base.label) in named:
-        label = named[fold_name(base.label)]
-    else:
-        found = [name for name in columns if plain_name(name) in CLICK_NAMES]
-        found = found or [name for name in columns if plain_name(name) in PERHAPS_LABELS]
-        if len(found) != 1:
-            cause = "Several columns could be" if found else "No column is named as"
-            names = ", ".join(map(quoted, (found or columns)[:50]))
-            raise UserError(f"{cause} the label. Choose one with --label: {names}.")
-        label = found[0]
-    if recipe.impressions:
-        return label, column_named(recipe.impressions, columns, "impressions")
-    if base and base.impressions and fold_name(label) == fold_name(base.label):
-        return label, named.get(fold_name(base.impressions))
-    counted = [name for name in columns if plain_name(name) in _IMPRESSIONS]
-    return label, counted[0] if counted and plain_name(label) == "clicks" else None
+from training.readers.batch import Batch
+from training.readers.label_names import find_label, schema_for_logs
 
 
 def _check(batch: Batch, name: str, good: np.ndarray, wanted: str) -> None:
@@ -91,7 +61,7 @@ def read_outcomes(batch: Batch, schema: Schema, recipe: Recipe) -> Outcomes:
 def read_event_times(batch: Batch, schema: Schema) -> Doubles:
     assert schema.time
     cells = batch.cells([schema.time])
-    _, seconds, status = read_time_column(cells, schema.time_format)
+    _, seconds, status = read_time_column(cells, schema.time_column)
     if status.max() > LEFT_OUT:
         row = int(np.argmax(status > LEFT_OUT))
         raise batch.error(row, describe_problem(schema.time, status[row, 0], cells.text(row, 0)))
@@ -102,13 +72,11 @@ def read_event_times(batch: Batch, schema: Schema) -> Doubles:
 
 def schema_for_labelled(bundle: Bundle, columns: list[str], recipe: Recipe) -> Schema:
     """A version's schema, with the label and the event time that these columns offer."""
-    schema = bundle.schema
-    if schema.label == JOINED_LABEL:  # Trained on feedback; logs still have their own label.
-        own = {"label": bundle.outcome or "", "impressions": recipe_of(bundle).impressions}
-        schema = schema.model_copy(update=own)
+    schema = schema_for_logs(bundle)
     label, impressions = find_label(columns, recipe, schema)
     names = set(map(fold_name, columns))
     times = [name for name in (JOINED_TIME, schema.time) if name and fold_name(name) in names]
-    return schema.model_copy(
-        update={"label": label, "impressions": impressions, "time": next(iter(times), None)}
-    )
+    changes = {"label": label, "impressions": impressions, "time": next(iter(times), None)}
+    if changes["time"] == JOINED_TIME:
+        changes |= {"time_format": None, "time_unit": "seconds"}
+    return schema.model_copy(update=changes)

@@ -9,7 +9,7 @@ from training.common.metrics import auc
 from training.data.rows import Rows
 
 _SUSPICIOUS_AUC = 0.97
-_FEWEST_CLICKS = 10
+_FEWEST_CLICKS = 12
 
 
 def _auc_alone(rows: Rows, slot: int, ordered: bool) -> float:
@@ -20,27 +20,33 @@ def _auc_alone(rows: Rows, slot: int, ordered: bool) -> float:
     size = values.max() + 1
     clicks = np.bincount(values[::2], learning.labels, size) + learning.labels.mean()
     rates = clicks / (np.bincount(values[::2], minlength=size) + 1)
-    found = auc(rates[values[1::2]], trying) or 0.5
+    is_enough = min(trying.class_rows) >= _FEWEST_CLICKS // 2
+    found = (is_enough and auc(rates[values[1::2]], trying)) or 0.5
     if ordered:
-        by_order = auc(ids[1::2] + 1.0 - weights[1::2], trying) or 0.5
+        by_order = auc(ids + 1.0 - weights, rows.outcomes) or 0.5
         return max(found, by_order, 1 - by_order)
     return found
 
 
-def refuse_leaks(schema: Schema, rows: Rows, kept: list[str]) -> None:
-    if min(rows.labels.sum(), (1 - rows.labels).sum()) < 2 * _FEWEST_CLICKS:
-        return
-    leaks = {}
-    for field, slot in zip(schema.fields, schema.main_slots, strict=True):
-        if fold_name(field.name) in map(fold_name, kept):
-            continue
-        if (found := _auc_alone(rows, slot, bool(field.ordered_rows))) >= _SUSPICIOUS_AUC:
-            leaks[quoted(field.name)] = found
-    if leaks:
-        names = ", ".join(f"{name} (AUC {found:.3f} alone)" for name, found in leaks.items())
-        first_name = next(iter(leaks))
+def _giving_the_label_away(schema: Schema, rows: Rows) -> dict[str, str]:
+    if min(rows.labels.sum(), (1 - rows.labels).sum()) < _FEWEST_CLICKS:
+        return {}
+    aucs = {
+        field.name: _auc_alone(rows, slot, bool(field.ordered_rows))
+        for field, slot in zip(schema.fields, schema.main_slots, strict=True)
+    }
+    return {name: f"AUC {each:.3f} alone" for name, each in aucs.items() if each >= _SUSPICIOUS_AUC}
+
+
+def refuse_leaks(schema: Schema, rows: Rows, kept: list[str], outcomes: dict[str, str]) -> None:
+    """`outcomes` are the fields that are suspected already, and why."""
+    allowed = set(map(fold_name, kept))
+    found = _giving_the_label_away(schema, rows) | outcomes
+    if leaks := {name: why for name, why in found.items() if fold_name(name) not in allowed}:
+        names = ", ".join(f"{quoted(name)} ({why})" for name, why in leaks.items())
+        ignore = " ".join(f"--ignore {quoted(name)}" for name in leaks)
         raise UserError(
-            f"The label is all but determined by {names}. A column that is filled in after the "
-            f"click leaks it. Train with --ignore {first_name}, or with --keep {first_name} if it "
-            "is known when scoring."
+            f"The label is all but determined by {names}. A column that is known only after the "
+            f"click is an outcome, and no request can supply it. Leave it out with {ignore}; use "
+            "it all the same with --keep, if it is known beforehand; or predict it with --label."
         )

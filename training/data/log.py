@@ -11,9 +11,13 @@ import loky
 import numpy as np
 import pyarrow as pa
 
+from model_store.common.compiled import Keys
 from model_store.common.names import fold_name
+from model_store.features.cells.values import AS_CATEGORY
+from training.history.row_hashes import repeat_share
 from training.readers.batch import Batch, column_named
 
+_COUNTED_KEYS = 1_000_000
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 
@@ -40,6 +44,7 @@ class Log:
         self.rows = self.size_bytes = 0
         self.extend(batches)
         self.columns = list(self._names.values())
+        self.numbers = {name for header, _, _ in self._parked for name in header.numbers}
         self.weighted_items = any(header.weighted_items for header, _, _ in self._parked)
 
     def extend(self, batches: Iterable[Batch]) -> None:
@@ -54,6 +59,17 @@ class Log:
             for name, column in zip(batch.table.column_names, batch.table.columns, strict=True):
                 name = self._names.setdefault(fold_name(name), name)
                 self._present[name] = self._present.get(name, 0) + len(batch) - column.null_count
+
+    def repeat_share(self, name: str) -> float:
+        """The share of a column's values that an earlier row has too."""
+        # Choosing by key keeps all the rows of each chosen value.
+        one_in = np.uint64(self.rows // _COUNTED_KEYS + 1)
+
+        def some_keys(batch: Batch, _: slice) -> Keys:
+            keys = batch.cells([name]).read(AS_CATEGORY).keys[:, 0]
+            return np.asarray(keys[(keys > 0) & (keys % one_in == 0)])
+
+        return repeat_share(np.concatenate(list(self.map(some_keys))))
 
     def has(self, name: str) -> bool:
         return fold_name(name) in self._names

@@ -20,6 +20,7 @@ from training.common.outcomes import Outcomes, join_outcomes
 from training.data.division import Division, Retrain, divide, require_both_classes
 from training.data.encoding import encode_batch
 from training.data.intake import Inputs, Intake
+from training.data.labelled import read_labelled
 from training.data.labels import read_event_times, read_outcomes
 from training.data.leaks import refuse_leaks
 from training.data.log import Log
@@ -38,8 +39,8 @@ from training.history.split import (
     TRAIN,
     VALID,
 )
-from training.readers import read_batches
 from training.readers.batch import Batch
+from training.readers.reading import Reading
 
 _MAX_HELD_ROWS = 500_000
 _LEAK_SAMPLE_ROWS = 40_000
@@ -189,17 +190,24 @@ def _encode_log(
 
 
 def _encode_files(
-    paths: list[Path], encoder: Encoder, recipe: Recipe, lineage: Lineage | None = None
+    paths: list[Path],
+    encoder: Encoder,
+    recipe: Recipe,
+    say: Callable[[str], None],
+    lineage: Lineage | None = None,
 ) -> tuple[Rows, Outcomes]:
     """Rows whose times count as seen by `lineage`."""
     rows, outcomes = [], []
-    for batch in read_batches(paths, recipe.encoding):
+    reading = Reading(recipe, encoder.schema)
+    for batch in read_labelled(paths, reading):
         outcomes.append(read_outcomes(batch, encoder.schema, recipe))
         rows.append(_rows(encoder, batch, outcomes[-1]))
         if lineage and lineage.seen_until is not None and batch.has(encoder.schema.time or ""):
             lineage.seen_until = max(
                 lineage.seen_until, read_event_times(batch, encoder.schema).max()
             )
+    for note in reading.notes:
+        say(f"In {paths[0]}: {note}")
     return join_rows(rows), join_outcomes(outcomes)
 
 
@@ -222,13 +230,13 @@ def prepare(
     train, held = _encode_log(intake.log, encoder, division, workspace / "shards")
     recent = held.pop("recent")[0] if "recent" in held else None
     if inputs.valid:
-        held["valid"] = _encode_files(inputs.valid, encoder, recipe, division.lineage)
+        held["valid"] = _encode_files(inputs.valid, encoder, recipe, say, division.lineage)
     if inputs.test:
-        held["test"] = _encode_files(inputs.test, encoder, recipe)
+        held["test"] = _encode_files(inputs.test, encoder, recipe, say)
     require_both_classes(
         held["valid"][1], f"the {held['valid'][0].size} validation rows; give more rows, or --valid"
     )
-    refuse_leaks(schema, train.sample(_LEAK_SAMPLE_ROWS), recipe.keep)
+    refuse_leaks(schema, train.sample(_LEAK_SAMPLE_ROWS), recipe.keep, intake.outcome_columns)
 
     replayed = training[own_rows:].sum()
     of_which = f" ({replayed:,} replayed from earlier logs)" if replayed else ""

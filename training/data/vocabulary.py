@@ -34,7 +34,7 @@ def count_values(batch: Batch, schema: Schema, rows: np.ndarray) -> pa.Table:
         if field.has_vocabulary and len(rows):
             texts, counts = pc.value_counts(batch.column(field.name).take(rows)).flatten()
             items = field.vocabulary_items(cells_of([texts]))
-            keys = items.read(AS_CATEGORY).keys.ravel()
+            keys = items.read(AS_CATEGORY, field.gap_keys).keys.ravel()
             counts = np.repeat(counts, field.slots)
             owners = np.full(len(keys), place.vocabulary, np.int32)
             idle = np.zeros(len(keys), np.int32)

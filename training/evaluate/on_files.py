@@ -20,13 +20,14 @@ from model_store.scoring.scorer import Scorer
 from training.common.metrics import FEWEST_CLICKS, summarise
 from training.common.outcomes import Outcomes, join_outcomes
 from training.data.encoding import encode_batch
+from training.data.labelled import read_labelled
 from training.data.labels import read_event_times, read_outcomes, schema_for_labelled
 from training.data.log import map_in_threads
 from training.evaluate.gate import LossChange, weigh
 from training.history.history import History, learned_by
 from training.history.row_hashes import Contents, HashedRows
-from training.readers import read_batches
 from training.readers.batch import Batch
+from training.readers.reading import Reading
 
 
 @dataclass
@@ -47,6 +48,7 @@ class Evaluation:
     # With `learned_rows`: how many of the rows the version has been trained or calibrated on.
     metrics: dict[str, Metrics]
     differences: list[Difference]
+    notes: list[str]
 
 
 class _Scored(NamedTuple):
@@ -99,11 +101,12 @@ def evaluate_files(
         outcomes = read_outcomes(batch, schema, recipe)
         return outcomes, [_score(scorer, batch, recipe, outcomes.labels) for scorer in scorers]
 
-    pieces, scored = zip(*map_in_threads(score, read_batches(paths, recipe.encoding)), strict=True)
+    reading = Reading.for_version(first, recipe)
+    pieces, scored = zip(*map_in_threads(score, read_labelled(paths, reading)), strict=True)
     outcomes = join_outcomes(list(pieces)).before_sampling(recipe.negative_rate)
     if not outcomes.weights.any():
         raise UserError("Every row has a weight of 0.")
-    evaluation = Evaluation({}, [])
+    evaluation = Evaluation({}, [], reading.notes)
     scores, learned = {}, {}
     for scorer, own in zip(scorers, zip(*scored, strict=True), strict=True):
         name = scorer.version

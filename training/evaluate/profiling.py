@@ -7,7 +7,6 @@ import numpy as np
 from model_store.bundle import file_names
 from model_store.common.compiled import Doubles, IdMatrix
 from model_store.common.names import fold_name
-from model_store.features.cells.values import AS_CATEGORY
 from model_store.features.drift import MISSING_BUCKET, UNSEEN_BUCKET, count_buckets
 from model_store.features.types.base import Field
 from model_store.scoring.scorer import Scorer
@@ -100,7 +99,7 @@ def measure_log(scorer: Scorer, intake: Intake, rows: np.ndarray, negative_rate:
         ids = encoded.ids[:, schema.main_slots]
         # Unseen values share one id, so categories are told apart by their keys.
         values = [
-            field.vocabulary_items(batch.cells([field.name])).read(AS_CATEGORY).keys[:, -1]
+            field.vocabulary_keys(batch.cells([field.name]))[:, -1]
             if field.has_vocabulary
             else ids[:, column]
             for column, field in enumerate(schema.fields)

@@ -15,6 +15,7 @@ from model_store.common.errors import UserError
 from model_store.common.names import fold_name
 from model_store.features.cells.from_json import ABSENT, to_cells
 from model_store.features.cells.values import LEFT_OUT
+from model_store.features.respelling import with_plain_numbers
 from model_store.feedback.joined import has_values, merged_records
 from model_store.registry.store import Store
 from model_store.scoring.scorer import Scorer
@@ -36,10 +37,12 @@ def _rescored(scorer: Scorer, table: pa.Table, chosen: np.ndarray) -> Iterator[n
     """NaN where a value is lacking."""
     schema = scorer.bundle.schema
     names = [fold_name(field.name) for field in schema.fields]
+    styles = {at: field.decimal for at, field in enumerate(schema.fields) if field.decimal}
     longest = sum(pc.max(pc.binary_length(table[n])).as_py() or 0 for n in ("context", "record"))
-    records = compress(merged_records(table), chosen)
+    records = compress(merged_records(table, schema.nesting), chosen)
     while batch := list(islice(records, min(_BATCH_BYTES // longest + 1, scorer.batch_limit))):
         rows = [tuple([each[n][1] if n in each else ABSENT for n in names]) for each in batch]
+        rows = [with_plain_numbers(row, styles) for row in rows]
         encoded = scorer.encoder.encode(to_cells(rows, np.arange(len(names)), len(names))[0])
         has_all = [has_values(each, schema.training_only_names) for each in batch]
         is_good = (encoded.status < LEFT_OUT).all(axis=1) & np.array(has_all)

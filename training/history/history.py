@@ -23,13 +23,12 @@ from training.common.keys import are_among
 from training.history.profile import Profile
 from training.history.row_hashes import HashedRows
 from training.history.split import RESERVED, in_reserved_band
-from training.readers.batch import Batch
+from training.readers.batch import Batch, in_large_tables
 
 _SUMMARY, _IDS, _TEXTS, _FACTS = "history.json", "ids.npy", "sample.arrow", "sample.npz"
 _REMEMBERED_ROWS = 10_000_000
 _REMEMBERED_LOGS = 1000
 _KEPT_PROFILES = 14
-_BATCH_BYTES = 4 << 20
 
 
 class RememberedLog(Stored):
@@ -128,18 +127,6 @@ def remember(
     return summary, ids
 
 
-def _in_large_batches(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """Or each retrain would leave the sample in more and smaller pieces."""
-    waiting: list[pa.Table] = []
-    for table in tables:
-        waiting.append(table)
-        if sum(each.nbytes for each in waiting) >= _BATCH_BYTES:
-            yield pa.concat_tables(waiting).combine_chunks()
-            waiting = []
-    if waiting:
-        yield pa.concat_tables(waiting).combine_chunks()
-
-
 def write_history(
     folder: Path,
     summary: Summary,
@@ -156,7 +143,8 @@ def write_history(
     schema = pa.schema(dict.fromkeys(names, pa.string()))
     options = pa.ipc.IpcWriteOptions(compression="lz4")
     with pa.ipc.new_file(folder / _TEXTS, schema, options=options) as writer:
-        for table in _in_large_batches(pa.table(columns, schema=schema) for columns in sample):
+        # Or each retrain would leave the sample in more and smaller pieces.
+        for table in in_large_tables(pa.table(columns, schema=schema) for columns in sample):
             writer.write(table)
 
 

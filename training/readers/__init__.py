@@ -3,54 +3,41 @@
 import codecs
 import csv
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import pyarrow as pa
 
 from model_store.common.errors import UserError
 from training.readers.batch import Batch
-from training.readers.delimited import read_delimited
-from training.readers.parquet import read_parquet
-from training.readers.records import SPARSE_LINE, read_json_lines, read_sparse
+from training.readers.folders import data_files, with_partitions
+from training.readers.formats import read_file
+from training.readers.reading import Reading
+from training.readers.shown_lists import with_a_row_for_each_item
 from training.readers.source import Source
 
-_HEAD_CHARACTERS = 1 << 18
+
+def _read_rows(source: Source) -> Iterator[Batch]:
+    def as_named_before(batch: Batch) -> Batch:
+        names = source.reading.spelt_as_before(batch.table.column_names)
+        return replace(batch, table=batch.table.rename_columns(names))
+
+    batches = map(as_named_before, map(with_partitions, read_file(source)))
+    return with_a_row_for_each_item(batches, source.reading)
 
 
-def _read_file(source: Source) -> Iterator[Batch]:
-    with source.open_bytes() as stream:
-        start = stream.read(4)
-    if start == b"PAR1":
-        return read_parquet(source)
-    if start == b"PK\x03\x04":
-        raise UserError(f"{source.path} is a zip archive or a workbook; save it as CSV.")
-    with source.open_text() as text:
-        head = text.read(_HEAD_CHARACTERS)
-    if "\0" in head:
-        raise UnicodeError("it holds zero bytes")
-    lines = [line for line in head.splitlines() if line.strip()]
-    if not lines:
-        return iter(())
-    if lines[0].lstrip().startswith("{") or lines[0].replace(" ", "").startswith("[{"):
-        return read_json_lines(source)
-    if lines[0].strip() == "[":
-        raise UserError(f"{source.path} is a JSON array; save one record a line (JSON Lines).")
-    if SPARSE_LINE.fullmatch(lines[0]):
-        return read_sparse(source, lines[:-1] or lines)
-    return read_delimited(source, head)
-
-
-def read_batches(paths: Iterable[Path], encoding: str = "utf-8") -> Iterator[Batch]:
+def read_batches(paths: Iterable[Path], reading: Reading | None = None) -> Iterator[Batch]:
+    reading = reading or Reading()
     try:
-        encoding = codecs.lookup(encoding).name
+        encoding = codecs.lookup(reading.recipe.encoding).name
         "".encode(encoding)
     except LookupError:
-        raise UserError(f"There is no text encoding named {encoding!r}.") from None
-    paths = list(paths)
+        raise UserError(f"There is no text encoding named {reading.recipe.encoding!r}.") from None
+    paths = data_files(list(paths), reading)
     empty = True
     for path in paths:
         try:
-            for batch in filter(len, _read_file(Source(path, encoding))):
+            for batch in _read_rows(Source(path, encoding, reading)):
                 empty = False
                 yield batch
         except UnicodeError as error:
@@ -61,4 +48,4 @@ def read_batches(paths: Iterable[Path], encoding: str = "utf-8") -> Iterator[Bat
         except (OSError, pa.ArrowException, csv.Error) as error:
             raise UserError(f"{path} cannot be read: {error}") from None
     if empty:
-        raise UserError(f"There are no rows in {', '.join(map(str, paths))}.")
+        raise UserError(f"There are no rows in {', '.join(map(str, paths[:10]))}.")

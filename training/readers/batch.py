@@ -1,16 +1,19 @@
 """Rows of a log, as columns of text."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from model_store.common.errors import UserError, nearest, quoted
 from model_store.common.names import fold_name
 from model_store.features.cells.from_arrow import cells_of
 from model_store.features.cells.values import Cells
+
+_LARGE_BYTES = 2 << 20
 
 
 def column_named(name: str, columns: list[str], purpose: str, holder: object = "The log") -> str:
@@ -20,6 +23,16 @@ def column_named(name: str, columns: list[str], purpose: str, holder: object = "
             return column
     similar = quoted(nearest(name, columns) or "")
     raise UserError(f"{holder} has no column {quoted(name)} ({purpose}); the nearest is {similar}.")
+
+
+def holds_any(column: pa.Array, marks: str) -> bool:
+    """Whether its text may have one of these characters. Far quicker than searching each value."""
+    text = (column.buffers()[2] or pa.py_buffer(b"")).to_pybytes()
+    return any(mark in text for mark in {mark.encode()[:1] for mark in marks})
+
+
+def matching(column: pa.Array, pattern: str) -> np.ndarray:
+    return np.asarray(pc.match_substring_regex(column, pattern).fill_null(False))
 
 
 @dataclass
@@ -33,6 +46,8 @@ class Batch:
     # Records of JSON Lines and libsvm may leave columns out.
     ragged: bool = False
     weighted_items: bool = False
+    # The columns that the format itself says are numbers
+    numbers: frozenset[str] = frozenset()
     # In replayed rows and joined feedback, a value that does not fit its field counts as missing.
     lenient: bool = False
     _positions: dict[str, int] = field(init=False)
@@ -65,5 +80,30 @@ class Batch:
     def take(self, rows: np.ndarray) -> "Batch":
         return replace(self, table=self.table.take(rows), place=lambda row: self.place(rows[row]))
 
+    def with_column(self, name: str, column: pa.Array) -> "Batch":
+        """In place of the one with that name."""
+        position = self._positions[fold_name(name)]
+        table = self.table.set_column(position, self.table.column_names[position], [column])
+        return replace(self, table=table)
+
+    def without(self, rows: np.ndarray) -> "Batch":
+        """`rows` is a mask."""
+        return self.take(np.flatnonzero(~rows)) if rows.any() else self
+
     def error(self, row: int, message: str) -> UserError:
         return UserError(f"{self.path}, {self.place(row)}: {message}.")
+
+
+def in_large_tables(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """The same rows, with small tables joined."""
+    waiting: list[pa.Table] = []
+    size = 0
+    for table in tables:
+        waiting.append(table)
+        size += table.nbytes
+        if size >= _LARGE_BYTES:
+            yield pa.concat_tables(waiting).combine_chunks()
+            waiting = []
+            size = 0
+    if waiting:
+        yield pa.concat_tables(waiting).combine_chunks()

@@ -1,6 +1,6 @@
 """Arrow columns to cells and back, for log files and Arrow requests."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -8,7 +8,8 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from model_store.common.compiled import Bytes, Ints, kernel
-from model_store.features.cells.from_json import values_to_cells
+from model_store.features.cells.dressed_numbers import PATTERNS, UNDRESSING, DecimalMark
+from model_store.features.cells.from_json import MAX_NESTING, values_to_cells
 from model_store.features.cells.normalising import normalised
 from model_store.features.cells.values import ARRAY_MARK, ITEM_BREAK, LEFT_OUT, OBJECT_MARK, Cells
 
@@ -32,6 +33,35 @@ def _floats_to_text(column: pa.Array) -> pa.Array:
     return text.take(coded.indices).fill_null("")
 
 
+def is_list(kind: pa.DataType) -> bool:
+    return isinstance(kind, pa.ListType | pa.LargeListType | pa.FixedSizeListType) and not (
+        types.is_map(kind)
+    )
+
+
+def is_text(kind: pa.DataType) -> bool:
+    kind = kind.value_type if types.is_dictionary(kind) else kind
+    return bool(types.is_string(kind) or types.is_large_string(kind) or types.is_string_view(kind))
+
+
+def flattened(table: pa.Table, check_count: Callable[[int], None]) -> pa.Table:
+    """With a column such as `device.os` for each member of a struct."""
+    for _ in range(MAX_NESTING):
+        if not any(types.is_struct(kind) and kind.num_fields for kind in table.schema.types):
+            break
+        table = table.flatten()
+        check_count(table.num_columns)
+    return table
+
+
+def plain_numbers(texts: pa.Array, decimal: DecimalMark) -> pa.Array:
+    """`plain_number` for a column."""
+    plain = texts
+    for pattern, replacement in UNDRESSING[decimal]:
+        plain = pc.replace_substring_regex(plain, pattern, replacement)
+    return pc.if_else(pc.match_substring_regex(texts, PATTERNS[decimal]), plain, texts)
+
+
 def to_text(column: pa.Array, any_spelling: bool = False) -> pa.Array:
     """Typed values as the text that a request would carry. A null becomes an empty text.
 
@@ -40,7 +70,7 @@ def to_text(column: pa.Array, any_spelling: bool = False) -> pa.Array:
     kind = column.type
     if types.is_dictionary(kind):
         return to_text(column.dictionary_decode())
-    if types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
+    if is_list(kind) and not types.is_nested(kind.value_type):
         lists = column.cast(pa.list_(kind.value_type))
         items = pa.ListArray.from_arrays(lists.offsets, to_text(lists.values))
         joined = pc.binary_join(items, chr(ITEM_BREAK))

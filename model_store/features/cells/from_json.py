@@ -4,17 +4,20 @@ msgspec writes the values back as one compact, valid JSON text, which a kernel c
 """
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import msgspec
 import numpy as np
 
-from model_store.common.compiled import Bytes, Int, IntMatrix, Ints, helper, kernel
+from model_store.common.compiled import Bytes, Int, IntMatrix, Ints, Keys, helper, kernel
 from model_store.features.cells.normalising import normalised
 from model_store.features.cells.values import (
     ARRAY_MARK,
+    AS_CATEGORY,
     ITEM_BREAK,
     LEFT_OUT,
+    NO_GAP_KEYS,
     OBJECT_MARK,
     REPEATED,
     Cells,
@@ -163,3 +166,9 @@ def to_cells(
 def values_to_cells(values: Sequence[Any]) -> Cells:
     """One column of cells."""
     return to_cells(list(zip(values, strict=True)), np.zeros(1, np.int64), 1)[0]
+
+
+@lru_cache(maxsize=256)
+def keys_of_markers(markers: tuple[str, ...]) -> Keys:
+    """For `Cells.read`."""
+    return values_to_cells(markers).read(AS_CATEGORY).keys[:, 0] if markers else NO_GAP_KEYS

@@ -1,12 +1,13 @@
 """The cells of a list or vector field to the cells of their items."""
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
-from model_store.common.compiled import Bytes, Int, IntMatrix, Ints, kernel
+from model_store.common.compiled import Bytes, Int, IntMatrix, Ints, helper, kernel
 from model_store.features.cells.from_json import values_to_cells
-from model_store.features.cells.printed_lists import parse_list
+from model_store.features.cells.printed_lists import Brackets, parse_list
 from model_store.features.cells.values import (
     ARRAY_MARK,
     ITEM_BREAK,
@@ -16,12 +17,34 @@ from model_store.features.cells.values import (
     Cells,
 )
 
-_OPEN, _CLOSE, _COLON, _SPACE = b"[]: "
+_OPEN, _CLOSE, _COLON, _SPACE, _DOT, _ZERO = b"[]: .0"
+
+
+class Syntax(NamedTuple):
+    """How a column writes its items in text. JSON's way is always read too."""
+
+    delimiter: str | None = None
+    brackets: Brackets | None = None
+    padding: str | None = None
+
+
+@helper
+def _is_padding(data: Bytes, start: int, end: int, padding: Bytes) -> bool:
+    while data[start] <= _SPACE:
+        start += 1
+    while data[end - 1] <= _SPACE:
+        end -= 1
+    if end - start == len(padding) + 2 and data[end - 2] == _DOT and data[end - 1] == _ZERO:
+        end -= 2
+    same = end - start == len(padding)
+    for position in range(len(padding) if same else 0):
+        same &= data[start + position] == padding[position]
+    return same
 
 
 @kernel
 def _split(
-    data: Bytes, starts: IntMatrix, ends: IntMatrix, delimiter: Int, length: Int
+    data: Bytes, starts: IntMatrix, ends: IntMatrix, delimiter: Int, padding: Bytes, length: Int
 ) -> tuple[IntMatrix, IntMatrix, Ints]:
     item_starts = np.full((len(starts), length), -MISSING, np.int64)
     item_ends = np.zeros_like(item_starts)
@@ -40,7 +63,7 @@ def _split(
             if position >= start and data[position] != separator:
                 blank = blank and data[position] <= _SPACE
                 continue
-            if not blank:
+            if not blank and not (len(padding) and _is_padding(data, position + 1, end, padding)):
                 counts[row] += 1
                 if counts[row] <= length:
                     item_starts[row, length - counts[row]] = position + 1
@@ -62,23 +85,32 @@ def _weight_starts(data: Bytes, starts: IntMatrix, ends: IntMatrix) -> IntMatrix
 
 
 @kernel
-def _bracketed_rows(data: Bytes, starts: IntMatrix, ends: IntMatrix) -> Ints:
+def _bracketed_rows(data: Bytes, starts: IntMatrix, ends: IntMatrix, brackets: Bytes) -> Ints:
     found = np.zeros(len(starts), np.bool_)
     for row in range(len(starts)):
         start, end = starts[row, 0], ends[row, 0]
         if 0 <= start < end <= start + MAX_SEQUENCE_BYTES:
-            found[row] = data[start] == _OPEN and data[end - 1] == _CLOSE
+            first, last = data[start], data[end - 1]
+            found[row] = (first == _OPEN and last == _CLOSE) or (
+                first == brackets[0] and last == brackets[1]
+            )
     return np.flatnonzero(found)
 
 
-def _with_arrays_parsed(column: Cells) -> tuple[Cells, list[int]]:
+@cache
+def _bytes_of(text: str) -> Bytes:
+    return np.frombuffer(text.encode(), np.uint8)
+
+
+def _with_arrays_parsed(column: Cells, syntax: Syntax) -> tuple[Cells, list[int]]:
     """Also returns the rows with an item that is not text."""
-    rows = _bracketed_rows(*column)
+    rows = _bracketed_rows(*column, _bytes_of(syntax.brackets or "[]"))
     if not len(rows):
         return column, []
     distinct: dict[str, int] = {}
     which = [distinct.setdefault(column.text(row, 0), len(distinct)) for row in rows]
-    arrays = [parse_list(text) for text in distinct]
+    delimiter = syntax.brackets and (syntax.delimiter or ",")
+    arrays = [parse_list(text, delimiter) for text in distinct]
     parsed = values_to_cells(arrays)
     starts, ends = column.starts.copy(), column.ends.copy()
     starts[rows] = parsed.starts[which] + len(column.data)
@@ -92,9 +124,10 @@ class Items(NamedTuple):
     counts: Ints  # How many items each row had
 
 
-def split_items(column: Cells, delimiter: str | None, length: int) -> Items:
-    column, bad_rows = _with_arrays_parsed(column)
-    starts, ends, counts = _split(*column, ord(delimiter) if delimiter else ITEM_BREAK, length)
+def split_items(column: Cells, syntax: Syntax, length: int) -> Items:
+    column, bad_rows = _with_arrays_parsed(column, syntax)
+    delimiter = ord(syntax.delimiter) if syntax.delimiter else ITEM_BREAK
+    starts, ends, counts = _split(*column, delimiter, _bytes_of(syntax.padding or ""), length)
     if bad_rows:
         starts[bad_rows, -1] = -NOT_TEXT
         counts[bad_rows] = 1

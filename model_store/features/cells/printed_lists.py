@@ -1,13 +1,15 @@
-"""Lists that are written in a cell's text: as JSON, or as Python and pandas print them.
+"""Lists that are written in a cell's text: as JSON, or as programs and databases print them.
 
 `ast.literal_eval` would hold the GIL for a second, and take 300 MB, on a cell of 1 MB.
 """
 
 import re
-from typing import Any
+from functools import cache
+from typing import Any, Literal
 
 import msgspec
 
+Brackets = Literal["[]", "{}", "()"]
 _QUOTED = r"""u?(?:'[^'\\\n]*+(?:\\.[^'\\\n]*+)*+'|"[^"\\\n]*+(?:\\.[^"\\\n]*+)*+")"""
 _STRING = re.compile(_QUOTED)
 _ITEM = re.compile(
@@ -20,6 +22,7 @@ _ITEM = re.compile(
     )\s*+(?:,\s*+|\Z)""",
     re.VERBOSE,
 )
+_STARTS_WITH_COMMA = re.compile(rf".(?:{_QUOTED}|[^\s,]*+),")
 _UNKNOWN_ESCAPE = re.compile(rb"""(\\[\\'"abfnrtvxuUN0-3])|\\""")
 
 
@@ -54,11 +57,38 @@ def _python_items(inner: str) -> list[Any]:
     return items
 
 
-def parse_list(text: str) -> Any:
-    """Text in brackets that is no list only loses them. None if an item is not text."""
+@cache
+def _loose_item(delimiter: str) -> re.Pattern[str]:
+    part = r"\s" if delimiter == " " else re.escape(delimiter)
+    return re.compile(rf"\s*+(?:({_QUOTED})\s*?(?={part}|\Z)|([^{part}]*+))")
+
+
+def _parse_loosely(text: str, delimiter: str) -> Any:
+    """Items with or without quotes, as Spark, NumPy and Postgres print them.
+
+    None if an item is not text.
+    """
+    inner = text[1:-1]
+    if not any(mark in inner for mark in ('"', "'", "None")):
+        return inner.split(None if delimiter == " " else delimiter)
     try:
-        return msgspec.json.decode(text)
+        found = _loose_item(delimiter).findall(inner.rstrip())
+        return [_unquoted(text) if text else bare for text, bare in found if bare != "None"]
+    except ValueError:
+        return None
+
+
+def parse_list(text: str, delimiter: str | None = None) -> Any:
+    """Text in brackets that is no list only loses them. None if an item is not text.
+
+    With a `delimiter`, whatever is not JSON is read loosely.
+    """
+    try:
+        return msgspec.json.decode(text, type=list)
     except (msgspec.DecodeError, RecursionError):
+        if delimiter:
+            is_comma_list = delimiter == " " and _STARTS_WITH_COMMA.match(text)
+            return _parse_loosely(text, "," if is_comma_list else delimiter)
         try:
             return _python_items(text[1:-1])
         except UnicodeEncodeError:

@@ -15,10 +15,22 @@ from model_store.features.cells.values import (
     MISSING,
     NOT_A_NUMBER,
     NOT_A_TIME,
+    WRONG_UNIT,
     Cells,
 )
 
 TimeFormat = Literal["day-first", "month-first", "yymmddhh", "yyyymmdd"]
+# "days" are a spreadsheet's. With "any", a number's size tells its unit, as it can from 1973 on.
+TimeUnit = Literal["seconds", "milliseconds", "microseconds", "nanoseconds", "days", "any"]
+PER_SECOND: dict[TimeUnit, float] = {
+    "seconds": 1,
+    "milliseconds": 1e3,
+    "microseconds": 1e6,
+    "nanoseconds": 1e9,
+}
+SPREADSHEET_DAYS = (20_000, 80_000)  # From 1954 to 2119
+YEAR_2200 = 7.3e9
+_YEAR_10000 = 2.6e11
 _COMPACT = {"yymmddhh": "%y%m%d%H", "yyyymmdd": "%Y%m%d"}
 # Epoch seconds reach this in the year 5138; epoch milliseconds passed it in 1973.
 _LARGEST_SECONDS = 1e11
@@ -65,35 +77,30 @@ def _parse(text: str, format: TimeFormat | None) -> tuple[float, int]:
         return np.nan, NOT_A_TIME
 
 
-def _read_short(number: float, format: TimeFormat | None) -> tuple[float, int]:
+def _from_days(days: Doubles | float) -> Doubles:
+    return np.asarray(np.round((days - _SPREADSHEET_DAYS_TO_1970) * 86400))
+
+
+def _read_short(
+    number: float, format: TimeFormat | None, unit: TimeUnit | None
+) -> tuple[float, int]:
     """A number that as epoch seconds would lie around 1970 is more likely a date."""
     if format in _COMPACT:
         return _parse(f"{number:08.0f}", format)
-    if 20_000 <= number <= 80_000:  # A spreadsheet's count of days, from 1954 to 2119
-        return round((number - _SPREADSHEET_DAYS_TO_1970) * 86400), KNOWN
+    if SPREADSHEET_DAYS[0] <= number <= SPREADSHEET_DAYS[1]:
+        return float(_from_days(number)), KNOWN
     if 19e6 <= number < 21e6 and (date := _parse(f"{number:.0f}", "yyyymmdd"))[1] == KNOWN:
         return date
-    return number, KNOWN
+    return number, NOT_A_TIME if unit and number else KNOWN
 
 
-def are_settled(numbers: DoubleMatrix, status: ByteMatrix) -> np.ndarray:
-    """Which columns, read as numbers, hold only gaps and epoch seconds, so need no `read_times`."""
-    plain = (
-        (status == MISSING)
-        | (status == LEFT_OUT)
-        | (numbers >= _SHORT) & (numbers < _LARGEST_SECONDS)
-    )
-    return np.asarray(plain.all(axis=0))
-
-
-def read_times(
-    cells: Cells, column: int, numbers: Doubles, status: Bytes, format: TimeFormat | None
+def _read_by_size(
+    numbers: Doubles, status: Bytes, format: TimeFormat | None, unit: TimeUnit | None
 ) -> None:
-    """Turn a column that was read as numbers into epoch seconds, in place."""
     short = np.flatnonzero(np.abs(numbers) < _SHORT)
     if len(short):
         distinct, which = np.unique(numbers[short], return_inverse=True)
-        times = np.array([_read_short(number, format) for number in distinct])
+        times = np.array([_read_short(number, format, unit) for number in distinct])
         numbers[short], status[short] = times[which].T
     for _ in ("milliseconds", "microseconds", "nanoseconds"):
         finer = np.abs(numbers) >= _LARGEST_SECONDS
@@ -102,6 +109,36 @@ def read_times(
         numbers[finer] /= 1000
     else:
         status[np.abs(numbers) >= _LARGEST_SECONDS] = NOT_A_TIME
+
+
+def _read_in_unit(numbers: Doubles, status: Bytes, unit: TimeUnit) -> None:
+    with np.errstate(over="ignore"):
+        numbers[:] = _from_days(numbers) if unit == "days" else numbers / PER_SECOND[unit]
+    status[np.abs(numbers) >= _YEAR_10000] = WRONG_UNIT
+
+
+def are_settled(numbers: DoubleMatrix, status: ByteMatrix) -> np.ndarray:
+    """Which columns, read as numbers, hold only gaps and epoch seconds, so need no `read_times`."""
+    plain = (status == MISSING) | (status == LEFT_OUT) | (numbers >= _SHORT) & (numbers < YEAR_2200)
+    return np.asarray(plain.all(axis=0))
+
+
+def read_times(
+    cells: Cells,
+    column: int,
+    numbers: Doubles,
+    status: Bytes,
+    format: TimeFormat | None,
+    unit: TimeUnit | None,
+) -> None:
+    """Turn a column that was read as numbers into epoch seconds, in place.
+
+    Bundles of release 0.1.0 have no unit. That is "any", with small numbers as seconds.
+    """
+    if unit in (None, "any"):
+        _read_by_size(numbers, status, format, unit)
+    else:
+        _read_in_unit(numbers, status, unit)
     rows = np.flatnonzero(status == NOT_A_NUMBER)
     if len(rows):
         spans = zip(cells.starts[rows, column].tolist(), cells.ends[rows, column].tolist())  # noqa: B905

@@ -14,6 +14,7 @@ from model_store.common.compiled import (
     DoubleMatrix,
     IntMatrix,
     KeyMatrix,
+    Keys,
     helper,
     kernel,
 )
@@ -31,6 +32,7 @@ AS_CATEGORY, AS_NUMBER, AS_BOOLEAN, AS_SEQUENCE = range(4)
 # How a cell was read. From LEFT_OUT on, the record cannot be scored.
 KNOWN, MISSING, UNSEEN, LEFT_OUT, NESTED, REPEATED, LOSSY_ID, TOO_LONG = range(8)
 NOT_A_NUMBER, NOT_A_BOOLEAN, NOT_A_TIME, AMBIGUOUS_DATE, NOT_A_VECTOR, NOT_TEXT = range(8, 14)
+WRONG_UNIT = 14
 PROBLEMS = {
     LEFT_OUT: "was left out (send null if it is unknown)",
     NESTED: "holds a list or an object, where a single value is expected",
@@ -41,9 +43,11 @@ PROBLEMS = {
     f"{MAX_SEQUENCE_BYTES} for a list",
     NOT_A_NUMBER: "is not a number",
     NOT_A_BOOLEAN: "is not true or false, yes or no, 1 or 0",
-    NOT_A_TIME: "is not a time; use ISO 8601 or epoch seconds",
+    NOT_A_TIME: "is not a time; use ISO 8601",
     AMBIGUOUS_DATE: "could have its day or its month first; use ISO 8601, or train with format = "
     '"day-first" or "month-first" for this column',
+    WRONG_UNIT: "is no likely time in the unit that the column was trained with; use that unit, or "
+    "ISO 8601",
     NOT_A_VECTOR: "is not a vector of finite numbers of the trained length",
     NOT_TEXT: "has an item with half of a surrogate pair, which is not text",
 }
@@ -62,6 +66,10 @@ _NO = _packed(b"false", b"no", b"f", b"n")
 _NO_NUMBER = _packed(b"na", b"n/a", b"#n/a", b"<na>", b"nan", b"null", b"none", b"\\n")
 (_INFINITY,) = _packed(b"inf")
 _POWERS_OF_TEN = np.array([float(f"1e{power}") for power in range(309)])
+
+
+NO_GAP_KEYS = np.zeros(1, np.uint64)
+LONGEST_MARKER = 32
 
 
 class Readings(NamedTuple):
@@ -94,9 +102,11 @@ class Cells(NamedTuple):
         only = slice(column, column + 1)
         return Cells(self.data, self.starts[:, only].copy(), self.ends[:, only].copy())
 
-    def read(self, rule: int) -> Readings:
-        """`read_cells` with one rule for every column."""
-        return Readings(*read_cells(*self, np.full(self.starts.shape[1], rule, np.uint8)))
+    def read(self, rule: int, gap_keys: Keys = NO_GAP_KEYS) -> Readings:
+        """`read_cells` with one rule, and the same markers of a gap, for every column."""
+        columns = self.starts.shape[1]
+        rules = np.full(columns, rule, np.uint8)
+        return Readings(*read_cells(*self, rules, np.tile(gap_keys, (columns, 1))))
 
 
 def join_cells(pieces: Sequence[Cells]) -> Cells:
@@ -230,11 +240,29 @@ def _parse_boolean(data: Bytes, start: int, end: int) -> float:
     return number if number in (0.0, 1.0) else np.nan
 
 
+@helper
+def _is_gap(key: np.uint64, gap_keys: KeyMatrix, column: int) -> bool:
+    found = False
+    for marker in range(gap_keys.shape[1]):
+        found |= gap_keys[column, marker] == key
+    return found
+
+
+@helper
+def _is_marker(data: Bytes, start: int, end: int, gap_keys: KeyMatrix, column: int) -> bool:
+    if not gap_keys[column, 0] or end - start > LONGEST_MARKER:
+        return False
+    return _is_gap(_category_key(data, start, _category_end(data, start, end)), gap_keys, column)
+
+
 @kernel
 def read_cells(
-    data: Bytes, starts: IntMatrix, ends: IntMatrix, rules: Bytes
+    data: Bytes, starts: IntMatrix, ends: IntMatrix, rules: Bytes, gap_keys: KeyMatrix
 ) -> tuple[KeyMatrix, DoubleMatrix, ByteMatrix]:
-    """Each cell's category key (or 0), number (or NaN) and status, by its column's rule."""
+    """Each cell's category key (or 0), number (or NaN) and status, by its column's rule.
+
+    `gap_keys` has each column's markers of a missing value, as category keys, padded with zeros.
+    """
     keys = np.zeros(starts.shape, np.uint64)
     numbers = np.full(starts.shape, np.nan)
     status = np.zeros(starts.shape, np.uint8)
@@ -261,8 +289,14 @@ def read_cells(
                 end = _category_end(data, start, end)
                 if end < 0:
                     status[row, column] = LOSSY_ID
+                    continue
+                key = _category_key(data, start, end)
+                if _is_gap(key, gap_keys, column):
+                    status[row, column] = MISSING
                 else:
-                    keys[row, column] = _category_key(data, start, end)
+                    keys[row, column] = key
+            elif _is_marker(data, start, end, gap_keys, column):
+                status[row, column] = MISSING
             elif not sequence:
                 if rule == AS_NUMBER:
                     number = _parse_number(data, start, end)

@@ -12,7 +12,7 @@ from pyarrow import types
 
 from model_store.common.compiled import Doubles, Ints
 from model_store.common.errors import UserError, quoted
-from model_store.features.cells.from_arrow import cells_of, to_text
+from model_store.features.cells.from_arrow import cells_of, is_text, plain_numbers, to_text
 from model_store.features.cells.from_json import UNUSED
 from model_store.features.cells.values import ARRAY_MARK, ITEM_BREAK
 from model_store.features.requests.arrow_stream import open_columns
@@ -20,6 +20,7 @@ from model_store.features.requests.layouts import Layouts
 from model_store.features.requests.limits import BATCH_BYTES, BATCH_RECORDS
 from model_store.features.requests.parts import Cut, cut_in_parts, spans
 from model_store.features.requests.payload import Decoded
+from model_store.features.types.base import Field
 
 _PIECE_BYTES = 1 << 20
 _QUICK_BYTES = 32 << 10
@@ -28,6 +29,11 @@ _QUICK_BYTES = 32 << 10
 def _piece(array: pa.Array, span: range) -> pa.Array:
     """A copy, since a slice of lists would keep all of the items."""
     return array if len(span) == len(array) else pa.concat_arrays([array[span.start : span.stop]])
+
+
+def _texts(array: pa.Array, field: Field) -> pa.Array:
+    texts = to_text(array, field.takes_any_spelling)
+    return plain_numbers(texts, field.decimal) if field.decimal and is_text(array.type) else texts
 
 
 def _json_values(array: pa.Array) -> list[Any]:
@@ -70,7 +76,7 @@ class ArrowPayload:
         def cut_piece(span: range) -> Cut:
             try:
                 texts = [
-                    to_text(_piece(columns[at], span), field.takes_any_spelling)
+                    _texts(_piece(columns[at], span), field)
                     if at in columns
                     else pa.nulls(len(span), pa.string())
                     for at, field in enumerate(layout.encoder.schema.fields)

@@ -10,6 +10,7 @@ from pyarrow import types
 
 from model_store.common.compiled import Ints
 from model_store.common.errors import Malformed, TooLarge, UserError, quoted
+from model_store.features.cells.from_arrow import flattened
 from model_store.features.requests.limits import MAX_RECORD_VALUES, check_count, check_keys
 
 # With each repeated value written out, the columns may come to this much.
@@ -124,7 +125,7 @@ def _limit(body: bytes, rows: int) -> int:
 
 def open_columns(body: bytes, max_records: int) -> Columns:
     try:
-        table = _read_table(body, max_records)
+        table = flattened(_read_table(body, max_records), check_keys)
         names = table.column_names
         arrays = [column.combine_chunks() for column in table.columns]
         limit = _limit(body, table.num_rows)

@@ -60,6 +60,8 @@ def _rows(body: bytes, layouts: Layouts) -> tuple[KeyLayout, Row, list[Row], int
         request = _decode(_ANY_KEYS, body)
         records = [request.context or {}, *request.records]
         check_keys(max(map(len, records)))
+        if nesting := layout.encoder.schema.nesting:
+            records = list(map(nesting.flat, records))
         layout = layouts.covering(dict.fromkeys(key for record in records for key in record))
         rows = [tuple([record.get(key, ABSENT) for key in layout.keys]) for record in records]
         return layout, rows[0], rows[1:], request.top_k

@@ -38,6 +38,12 @@ class KeyLayout:
         folded = {fold_name(name): columns[name] for name in served}
         self.field_of_key = np.array([folded.get(fold_name(key), UNUSED) for key in self.keys])
         self.fields = len(encoder.schema.fields)
+        decimals = (encoder.schema.fields[column].decimal for column in self.field_of_key)
+        self.styles = {
+            at: decimal
+            for at, decimal in enumerate(decimals)
+            if decimal and self.field_of_key[at] != UNUSED
+        }
         # Each unused key, and its place among the keys.
         self.unused = {key: at for at, key in enumerate(self.keys) if fold_name(key) not in folded}
 

@@ -13,6 +13,7 @@ from model_store.features.cells.from_json import ABSENT, to_cells
 from model_store.features.cells.values import Cells, join_cells
 from model_store.features.requests.layouts import KeyLayout
 from model_store.features.requests.limits import BATCH_RECORDS
+from model_store.features.respelling import with_plain_numbers
 
 # A heavy request is encoded in parts of this size, each cut into cells a piece at a time.
 _PART_SLOTS = 1 << 20
@@ -43,6 +44,8 @@ class Cut(NamedTuple):
 
 
 def cut_rows(layout: KeyLayout, rows: Sequence[Row], sizes: Ints | None = None) -> Cut:
+    if layout.styles:
+        rows = [with_plain_numbers(row, layout.styles) for row in rows]
     cells, times_sent, deep_rows = to_cells(rows, layout.field_of_key, layout.fields)
     unused = {key: int(times_sent[at]) for key, at in layout.unused.items() if times_sent[at]}
     return Cut(cells, unused, deep_rows, sizes)

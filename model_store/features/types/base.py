@@ -16,10 +16,14 @@ from model_store.common.compiled import (
     IdMatrix,
     Ints,
     KeyMatrix,
+    Keys,
 )
 from model_store.common.data_models import Strict
-from model_store.features.cells.times import TimeFormat
-from model_store.features.cells.values import AS_CATEGORY, Cells, Readings
+from model_store.features.cells.dressed_numbers import DecimalMark
+from model_store.features.cells.from_json import keys_of_markers
+from model_store.features.cells.printed_lists import Brackets
+from model_store.features.cells.times import TimeFormat, TimeUnit
+from model_store.features.cells.values import AS_CATEGORY, LONGEST_MARKER, Cells, Readings
 
 if TYPE_CHECKING:  # It needs Arrow, which a server loads only on demand.
     from model_store.features.types.sample import Sample
@@ -27,25 +31,45 @@ if TYPE_CHECKING:  # It needs Arrow, which a server loads only on demand.
 FieldType = Literal["category", "number", "boolean", "time", "list", "vector", "hashed"]
 # A vector's standardised entries and an item's weight stop here, so no outlier can overflow.
 LARGEST_SLOT_WEIGHT = 10.0
+MAX_ITEMS = 4096
+
+
+_Marker = Annotated[str, pydantic.Field(pattern=r"\S", max_length=LONGEST_MARKER)]
 
 
 class Column(Strict):
     """How to read a column: the part of a field that a config can set."""
 
     type: FieldType
-    # Lists and vectors: what parts the items in text, and how many a record keeps or has.
-    delimiter: Annotated[str, pydantic.Field(pattern=r"^[\t -~]$")] | None = None
-    length: Annotated[int, pydantic.Field(ge=1, le=4096)] | None = None
+    # Texts that stand for a missing value, beside the empty one
+    missing: Annotated[list[_Marker], pydantic.Field(max_length=32)] | None = None
+    # Set if its numbers are written as for people, such as `1,234.5` or `1.234,5`
+    decimal: DecimalMark | None = None
+    # Lists and vectors: what parts and encloses the items in text, and how many a record keeps.
+    delimiter: Annotated[str, pydantic.Field(pattern=r"^[\x02\t -~]$")] | None = None
+    brackets: Brackets | None = None
+    length: Annotated[int, pydantic.Field(ge=1, le=MAX_ITEMS)] | None = None
     # Lists: the field whose vocabulary the items use, and whether they are `item:weight`.
     shares: str | None = None
     weighted: bool = False
+    # Lists: the item that fills a short one up to a fixed length
+    padding: _Marker | None = None
+    # Times: how dates are written, what numbers count, and whether any lies in early 1970.
     format: TimeFormat | None = None
+    unit: TimeUnit | None = None
+    early: bool = False
     buckets: Annotated[int, pydantic.Field(ge=2, le=1 << 28)] | None = None
+
+    @property
+    def gap_keys(self) -> Keys:
+        return keys_of_markers(tuple(self.missing or ()))
 
 
 class Guess(NamedTuple):
     column: Column | None  # None to ignore the column
     reason: str
+    # False if other columns with such values are of another type
+    is_sure: bool = True
 
 
 class Place(NamedTuple):
@@ -82,6 +106,8 @@ class Field(Column):
     # Set for a training-only field such as position, which requests do not carry.
     serving_value: str | None = None
     example: Any = None
+    # In libsvm and libffm, whether it is a feature's value and not its index
+    from_value: bool = False
 
     # The settings of `Column` that apply to this type.
     options: ClassVar[tuple[str, ...]] = ()
@@ -162,7 +188,11 @@ class Field(Column):
 
     def read(self, cells: Cells) -> Readings:
         """Read a column of this field's values. It needs no vocabulary."""
-        return cells.read(self.rule)
+        return cells.read(self.rule, self.gap_keys)
+
+    def vocabulary_keys(self, cells: Cells) -> KeyMatrix:
+        """Those of `vocabulary_items`, or 0."""
+        return self.vocabulary_items(cells).read(AS_CATEGORY, self.gap_keys).keys
 
     def vocabulary_items(self, cells: Cells) -> Cells:
         """The categories that each cell of a column holds."""

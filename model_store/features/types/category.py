@@ -12,6 +12,9 @@ if TYPE_CHECKING:
     from model_store.features.types.sample import Sample
 
 
+ROW_ID = "a different value in nearly every row"
+
+
 class CategoryField(Field):
     """Its own rows are the missing row and the unseen row."""
 
@@ -33,5 +36,5 @@ class CategoryField(Field):
 
 def guess_category(sample: "Sample", reason: str) -> Guess:
     if sample.distinct >= 0.99 * len(sample.which):
-        return Guess(None, "a different value in nearly every row")
+        return Guess(None, ROW_ID)
     return Guess(Column(type="category"), reason)

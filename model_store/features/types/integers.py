@@ -10,10 +10,11 @@ _ID_WORDS = frozenset(
     "user userid item itemid adid ad campaign advertiser creative brand app site domain device "
     "region city country browser os system systems channel segment group ip phone".split()
 )
+_CODE_WORDS = {"categorical", "sparse", "token", "enum", "nominal"}
 _QUANTITY_WORDS = frozenset(
     "count counts cnt num n total sum price cost amount age duration seconds secs minutes days "
     "ms length size score rating views clicks visits impressions quantity qty bid revenue "
-    "income distance width height bytes cents".split()
+    "income distance width height bytes cents numeric numerical dense".split()
 )
 _FEW = 12
 _SIGNIFICANT = 4.0  # Standard deviations
@@ -53,21 +54,26 @@ def _frequency_jumps(counts: np.ndarray) -> bool:
     return bool(rough.sum() >= 4 and rough.mean() > 0.35)
 
 
-def is_quantity(name: str, values: Doubles, labels: Doubles) -> tuple[bool, str]:
-    """The verdict and its reason."""
-    distinct, which, counts = np.unique(values, return_inverse=True, return_counts=True)
+def judge_by_name(name: str, values: Doubles) -> tuple[bool, str] | None:
+    """Whether it is a quantity, and why, where that is clear without the labels."""
+    distinct = np.unique(values)
     words = name_words(name)
     named_quantity = bool(_QUANTITY_WORDS.intersection(words))
     last = words[-1] if words else ""
     ends_in_id = last.endswith("id") and not last.endswith(("bid", "paid", "valid", "grid"))
-    if ends_in_id or (last in _ID_WORDS and not named_quantity):
+    is_coded = last in _ID_WORDS or bool(_CODE_WORDS.intersection(words))
+    if ends_in_id or (is_coded and not named_quantity):
         return False, "named like an id"
     if np.median(np.abs(distinct)) >= 2**31 and not named_quantity:
         return False, "long integers"
     if len(distinct) <= 2:
         return False, "two values"
-    if named_quantity:
-        return True, "named like a quantity"
+    return (True, "named like a quantity") if named_quantity else None
+
+
+def judge_by_values(values: Doubles, labels: Doubles) -> tuple[bool, str]:
+    """As `judge_by_name`, but only a guess."""
+    distinct, which, counts = np.unique(values, return_inverse=True, return_counts=True)
     if len(distinct) <= _FEW:
         falling = counts[np.argmax(counts) :]
         steady = bool((np.diff(np.sqrt(falling)) < 1.5).all())

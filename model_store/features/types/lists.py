@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from model_store.common.compiled import Bytes, Ints, KeyMatrix
-from model_store.features.cells.items import split_weights
+from model_store.features.cells.from_json import keys_of_markers
+from model_store.features.cells.items import Syntax, split_items, split_weights
 from model_store.features.cells.values import (
     AS_CATEGORY,
     AS_NUMBER,
@@ -17,40 +18,65 @@ from model_store.features.cells.values import (
     Cells,
 )
 from model_store.features.index import find_rows
-from model_store.features.types.base import LARGEST_SLOT_WEIGHT, Column, Guess, Place
+from model_store.features.types.base import LARGEST_SLOT_WEIGHT, MAX_ITEMS, Column, Guess, Place
+from model_store.features.types.list_styles import find_syntax
 from model_store.features.types.sequence import SequenceField
 
 if TYPE_CHECKING:
     from model_store.features.types.sample import Sample
 
 _LONGEST_DEFAULT = 50
+_PADDINGS = ("0", "-1", "<pad>", "<PAD>", "[PAD]", "PAD")
 
 
 class ListField(SequenceField):
     """Its own rows are the missing row and the unseen row."""
 
-    options = ("delimiter", "length", "shares", "weighted")
+    options = ("delimiter", "brackets", "length", "shares", "weighted", "padding")
     has_vocabulary = True
 
     @classmethod
     def infer(cls, sample: "Sample") -> Guess | None:
-        if not (syntax := cls.find_syntax(sample)):
+        if not find_syntax(sample):
             return None
-        delimiter, reason = syntax
-        length = cls.default_length(sample.item_counts(delimiter))
-        weighted = sample.has_item_weights
-        return Guess(
-            Column(type="list", delimiter=delimiter, length=length, weighted=weighted), reason
-        )
+        return cls.guess(Column(type="list", weighted=sample.has_item_weights), sample)
 
     @classmethod
-    def default_length(cls, item_counts: Ints) -> int:
-        return min(super().default_length(item_counts), _LONGEST_DEFAULT)
+    def find_padding(cls, sample: "Sample", syntax: Syntax) -> str | None:
+        """In lists of one length, an item that comes in a run at one end and nowhere else."""
+        counts = sample.item_counts(syntax)
+        length = int(counts.max())
+        if not 2 < length <= MAX_ITEMS or np.mean(counts[counts > 0] == length) < 0.99:
+            return None
+        keys = sample.items(syntax, length).cells.read(AS_CATEGORY).keys
+        for padding in _PADDINGS:
+            is_padding = keys == keys_of_markers((padding,))[0]
+            steps = np.diff(is_padding.astype(np.int8), axis=1)
+            is_at_one_end = max((steps >= 0).all(axis=1).mean(), (steps <= 0).all(axis=1).mean())
+            if is_at_one_end > 0.95 and (is_padding.sum(axis=1) > 1).mean() > 0.02:
+                return padding
+        return None
+
+    @staticmethod
+    def length_for(longest: int, is_weighted: bool) -> int:
+        """A history's latest items stand for it. Weighted features have no order, so all count."""
+        return min(longest, MAX_ITEMS if is_weighted else _LONGEST_DEFAULT)
+
+    @classmethod
+    def default_length(cls, sample: "Sample", item_counts: Ints) -> int:
+        return cls.length_for(super().default_length(sample, item_counts), sample.has_item_weights)
 
     @property
     def notes(self) -> list[str]:
-        kept = f"last {self.length} items"
-        return [kept, f"shares {self.shares}"] if self.shares else [kept]
+        notes = [f"last {self.length} items"]
+        if self.padding:
+            notes.append(f"padded with {self.padding}")
+        if self.shares:
+            notes.append(f"shares {self.shares}")
+        return notes
+
+    def item_counts(self, cells: Cells) -> Ints:
+        return split_items(cells, self.syntax, 1).counts
 
     @property
     def main_slot(self) -> int:
@@ -73,18 +99,19 @@ class ListField(SequenceField):
         self, cells: Cells, place: Place, index: KeyMatrix
     ) -> tuple[np.ndarray, np.ndarray, Bytes]:
         """A list counts as unseen when all of its items are."""
-        items, counts = self.split(cells)
+        items = self.split(cells).cells
         items, given_weights = split_weights(items) if self.weighted else (items, None)
-        keys, _, item_status = items.read(AS_CATEGORY)
+        keys, _, item_status = items.read(AS_CATEGORY, self.gap_keys)
         rows = find_rows(index, keys, place.vocabulary)
         slot_weights = (item_status == KNOWN).astype(np.float32)
+        counts = (item_status != MISSING).sum(axis=1)
         if given_weights:
             _, numbers, weight_status = given_weights.read(AS_NUMBER)
             item_status = np.maximum(item_status, weight_status)
             damped = np.arcsinh(np.nan_to_num(numbers, nan=1.0)) / np.arcsinh(1.0)
             slot_weights *= np.clip(damped, -LARGEST_SLOT_WEIGHT, LARGEST_SLOT_WEIGHT)
         else:
-            slot_weights /= np.clip(counts, 1, self.length)[:, None]
+            slot_weights /= np.maximum(counts, 1)[:, None]
         status = np.where(rows.any(axis=1), KNOWN, UNSEEN)
         status[counts == 0] = MISSING
         worst = item_status.max(axis=1)

@@ -19,10 +19,12 @@ from model_store.common.compiled import (
     helper,
     kernel,
 )
+from model_store.common.names import name_words
 from model_store.features.cells.values import AS_NUMBER, KNOWN, NOT_A_NUMBER, Cells
 from model_store.features.types.base import Column, EncodingStep, Field, Guess, Place
 from model_store.features.types.category import guess_category
-from model_store.features.types.integers import is_quantity
+from model_store.features.types.integers import judge_by_name, judge_by_values
+from model_store.features.types.list_styles import find_syntax
 
 if TYPE_CHECKING:
     from model_store.features.types.sample import Sample
@@ -32,6 +34,9 @@ _DRESSED_NUMBER = (
     r"^[(+\x{2212}-]?\p{Sc}?\s?[+-]?(\d{1,3}([,.'\x{2019} \x{a0}\x{202f}]\d{3})+|\d+)([.,]\d+)?"
     r"[\s\x{a0}]?[%\p{Sc})-]?$"
 )
+
+
+_VERSION_WORDS = {"version", "ver", "osv", "sdk", "build"}
 
 
 def _quantile_knots(values: np.ndarray, count: int) -> list[float]:
@@ -148,9 +153,11 @@ class NumberField(KnottedField):
         _, numbers, status = sample.read(AS_NUMBER)
         known, strays = status == KNOWN, status == NOT_A_NUMBER
         if strays.any() and sample.share(known | sample.matching(_DRESSED_NUMBER)) > 0.99:
-            pairs = sample.matching(r"^\d+,\d+$")[strays].all()
-            is_list = pairs and not sample.matching(r",\d\d$").any() and sample.delimiter
+            are_prices = sample.matching(r",\d\d$").any() and sample.share(known) < 0.5
+            is_list = find_syntax(sample) and not are_prices
             return None if is_list else Guess(Column(type="number"), "numbers")
+        if strays.any() and find_syntax(sample):
+            return None
         words = strays.sum()
         few_words = words <= 3 and sample.share(strays) < 0.5 and known.sum() > 3 * words
         rare_words = max(sample.share(strays), strays.mean()) < 0.02
@@ -158,6 +165,8 @@ class NumberField(KnottedField):
             return None
         if sample.matching(r"^0\d")[known].any():
             return guess_category(sample, "codes with leading zeros")
+        if _VERSION_WORDS.intersection(name_words(sample.name)[-1:]):
+            return guess_category(sample, "named like a version")
         values = numbers[known & np.isfinite(numbers)]
         if (values != np.round(values)).any():
             return Guess(Column(type="number"), "fractions")
@@ -177,5 +186,7 @@ def _guess_integers(sample: "Sample", by_row: Doubles) -> Guess:
     values = by_row[present]
     if len(values) > 20 and sample.distinct == len(values) and np.ptp(values) < 2 * len(values):
         return guess_category(sample, "serial numbers")
-    quantity, reason = is_quantity(sample.name, values, sample.labels[present])
-    return Guess(Column(type="number"), reason) if quantity else guess_category(sample, reason)
+    verdict = judge_by_name(sample.name, values)
+    quantity, reason = verdict or judge_by_values(values, sample.labels[present])
+    guess = Guess(Column(type="number"), reason) if quantity else guess_category(sample, reason)
+    return guess._replace(is_sure=verdict is not None)

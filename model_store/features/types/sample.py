@@ -1,6 +1,6 @@
 """A sample of a column's values, from which its type is inferred."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -9,9 +9,8 @@ import pyarrow.compute as pc
 
 from model_store.common.compiled import Doubles, Ints
 from model_store.features.cells.from_arrow import cells_of
-from model_store.features.cells.items import split_items
+from model_store.features.cells.items import Items, Syntax, split_items
 from model_store.features.cells.values import (
-    ARRAY_MARK,
     AS_CATEGORY,
     AS_NUMBER,
     KNOWN,
@@ -20,8 +19,25 @@ from model_store.features.cells.values import (
     Readings,
 )
 
+_SPLIT_ITEMS = 500_000
+USUAL_MARKERS = ["\\N", "NULL", "null", "NaN", "nan", "<NA>", "#N/A"]
+# Among numbers and times these are gaps too. Among words they may be values, as NA is Namibia.
+_GAPS_AMONG_NUMBERS = pa.array(
+    ["NA", "N/A", "n/a", "None", "NaT", "-", "--", "?", "0000-00-00", "0000-00-00 00:00:00"]
+)
 
-@dataclass
+
+def _find_markers(texts: pa.Array) -> list[str]:
+    is_marker = pc.is_in(texts, _GAPS_AMONG_NUMBERS)
+    found = texts.filter(is_marker).to_pylist()
+    if not found:
+        return []
+    others = texts.filter(pc.invert(pc.or_(is_marker, pc.is_in(texts, pa.array(USUAL_MARKERS)))))
+    are_numbers = pc.all(pc.match_substring_regex(others, r"^(\x1e.*|[+-]?\.?\d.*|)$")).as_py()
+    return sorted(set(found)) if are_numbers else []
+
+
+@dataclass(eq=False)
 class Sample:
     """The distinct texts of a column's sample; `which` gives each row's."""
 
@@ -32,13 +48,25 @@ class Sample:
     # The file's format writes list items as `id:weight`.
     has_item_weights: bool = False
 
+    # The markers of a gap that it has, beside the usual ones. Both are empty in `texts`.
+    markers: list[str] = field(default_factory=list)
+
     @classmethod
     def of(
-        cls, name: str, column: pa.Array, labels: Doubles, has_item_weights: bool = False
+        cls,
+        name: str,
+        column: pa.Array,
+        labels: Doubles,
+        has_item_weights: bool = False,
+        markers: list[str] | None = None,
     ) -> "Sample":
+        """With `markers`, only those stand for a gap."""
         coded = column.fill_null("").dictionary_encode()
         texts = pc.utf8_trim(coded.dictionary, " \t\r\n")
-        return cls(name, texts, coded.indices.to_numpy(), labels, has_item_weights)
+        own = _find_markers(texts) if markers is None else markers
+        gaps = pa.array(USUAL_MARKERS + own if markers is None else own, pa.string())
+        texts = pc.if_else(pc.is_in(texts, gaps), "", texts)
+        return cls(name, texts, coded.indices.to_numpy(), labels, has_item_weights, own)
 
     def read(self, rule: int) -> Readings:
         """With one entry for each distinct text."""
@@ -81,31 +109,14 @@ class Sample:
             self.counts[chosen & self.filled].sum() / max(self.counts[self.filled].sum(), 1)
         )
 
-    @cached_property
-    def holds_arrays(self) -> bool:
-        """Real ones, or text in brackets."""
-        is_array = self.matching(f"^{chr(ARRAY_MARK)}")
-        return bool(is_array.any()) or self.share(self.matching(r"^\[.*\]$")) > 0.9
+    def items(self, syntax: Syntax, length: int) -> Items:
+        return split_items(self.some_filled(_SPLIT_ITEMS // length), syntax, length)
 
-    @cached_property
-    def delimiter(self) -> str | None:
-        """A delimiter under which rows differ in length and share their items."""
-        for delimiter in "|^;, ":
-            parted = np.asarray(pc.match_substring(self.texts, delimiter))
-            # Commas and spaces occur in ordinary text, so they need more evidence.
-            ordinary = delimiter in ", "
-            if self.share(parted) < (0.3 if ordinary else 0.05):
-                continue
-            if delimiter == " " and self.share(self.matching(r"^[\d ]+$")) < 0.99:
-                continue
-            lists = pc.split_pattern(self.texts.filter(self.filled), delimiter)
-            items = pc.utf8_trim_whitespace(pc.list_flatten(lists))
-            varied = len(pc.unique(pc.list_value_length(lists))) > 1
-            reused = len(pc.unique(items)) < 0.5 * len(items)
-            prose = pc.mean(pc.match_substring_regex(items, r"[ ()/]")).as_py() > 0.3
-            if (varied and not ordinary and not prose) or (reused and not (ordinary and prose)):
-                return delimiter
-        return None
+    def item_counts(self, syntax: Syntax) -> Ints:
+        return split_items(cells_of([self.texts]), syntax, 1).counts
 
-    def item_counts(self, delimiter: str | None) -> Ints:
-        return split_items(cells_of([self.texts]), delimiter, 1).counts
+    @property
+    def likeliest_delimiter(self) -> str | None:
+        """For a column that is known to hold lists."""
+        found = (mark for mark in "|^;, " if pc.any(pc.match_substring(self.texts, mark)).as_py())
+        return next(found, None)

@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from model_store.common.compiled import Bytes, Ints, KeyMatrix
-from model_store.features.cells.items import Items, split_items
+from model_store.common.errors import UserError, quoted
+from model_store.features.cells.items import Items, Syntax, split_items
 from model_store.features.cells.values import AS_SEQUENCE, KNOWN, MISSING, Cells
-from model_store.features.types.base import Column, Encoding, EncodingStep, Field, Place
+from model_store.features.types.base import Column, Encoding, EncodingStep, Field, Guess, Place
+from model_store.features.types.list_styles import find_syntax
 
 if TYPE_CHECKING:
     from model_store.features.types.sample import Sample
@@ -19,31 +21,48 @@ class SequenceField(Field):
 
     rule = AS_SEQUENCE
 
-    @staticmethod
-    def find_syntax(sample: "Sample") -> tuple[str | None, str] | None:
-        """For a column of sequences, their delimiter (None for arrays) and the reason."""
-        if sample.holds_arrays:
-            return None, "arrays"
-        if sample.delimiter:
-            return sample.delimiter, f"items parted by {sample.delimiter!r}"
-        return None
-
     @classmethod
-    def default_length(cls, item_counts: Ints) -> int:
+    def default_length(cls, sample: "Sample", item_counts: Ints) -> int:
         return max(int(item_counts.max()), 1)
 
     @classmethod
     def complete(cls, column: Column, sample: "Sample") -> Column:
-        delimiter = column.delimiter or sample.delimiter
-        length = column.length or cls.default_length(sample.item_counts(delimiter))
-        return column.model_copy(update={"delimiter": delimiter, "length": length})
+        found = find_syntax(sample) or Syntax(sample.likeliest_delimiter)
+        syntax = Syntax(
+            column.delimiter or found.delimiter,
+            column.brackets or found.brackets,
+            column.padding or cls.find_padding(sample, found),
+        )
+        length = column.length or cls.default_length(sample, sample.item_counts(syntax))
+        return column.model_copy(update=syntax._asdict() | {"length": length})
+
+    @classmethod
+    def find_padding(cls, sample: "Sample", syntax: Syntax) -> str | None:
+        return None
+
+    @classmethod
+    def guess(cls, column: Column, sample: "Sample") -> Guess:
+        """For a column that has a syntax."""
+        if sample.matching(r"^\[.* \.\.\. .*\]$").any():
+            raise UserError(
+                f"Column {quoted(sample.name)} has arrays that NumPy shortened with `...`, so "
+                "their items are lost. Save them as lists, or leave the column out with --ignore."
+            )
+        column = cls.complete(column, sample)
+        if column.brackets or not column.delimiter:
+            return Guess(column, "arrays")
+        return Guess(column, f"items parted by {column.delimiter!r}", column.delimiter not in ", ")
 
     @property
     def slots(self) -> int:
         return self.length
 
+    @property
+    def syntax(self) -> Syntax:
+        return Syntax(self.delimiter, self.brackets, self.padding)
+
     def split(self, cells: Cells) -> Items:
-        return split_items(cells, self.delimiter, self.length)
+        return split_items(cells, self.syntax, self.length)
 
     @abstractmethod
     def encode_items(

@@ -10,7 +10,6 @@ import numpy as np
 from model_store.common.compiled import (
     ByteMatrix,
     DoubleMatrix,
-    Doubles,
     FloatMatrix,
     IdMatrix,
     IntMatrix,
@@ -20,22 +19,25 @@ from model_store.common.compiled import (
     WritableWeights,
     kernel,
 )
-from model_store.common.names import name_words
-from model_store.features.cells.times import TimeFormat, are_settled, read_times
-from model_store.features.cells.values import AMBIGUOUS_DATE, AS_NUMBER, KNOWN, Cells, Readings
+from model_store.features.cells.times import PER_SECOND, are_settled, read_times
+from model_store.features.cells.values import (
+    KNOWN,
+    WRONG_UNIT,
+    Cells,
+    Readings,
+)
 from model_store.features.types.base import Column, Encoding, EncodingStep, Guess, Place
 from model_store.features.types.number import KnottedField
+from model_store.features.types.time_styles import guess_time, read_time_column, settle_time
 
 if TYPE_CHECKING:
     from model_store.features.types.sample import Sample
 
-_TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "dt", "at", "epoch", "stamp", "hour"}
-_DATE = r"\d{1,4}[-/. ]+(\d{1,2}|[A-Za-z]{3,9})[-/., ]+\d{1,4}|^[A-Za-z]{3,9}\.? \d{1,2},? \d{4}"
 _HOURS, _WEEKDAYS = 24, 7
 _EPOCH_WEEKDAY = 3  # 1970 began on a Thursday, and Monday is 0.
 _HOUR_SLOT, _WEEKDAY_SLOT = 2, 3
+_EARLY_1970 = 5e6
 _SOME_TIME = 1_700_000_000
-_PARSED_IN_A_SAMPLE = 2000
 
 
 @kernel
@@ -59,69 +61,23 @@ def _encode_calendar(
                 slot_weights[record, slot + _WEEKDAY_SLOT] = 1
 
 
-def read_time_column(cells: Cells, format: TimeFormat | None) -> Readings:
-    """Its `numbers` are epoch seconds."""
-    read = cells.read(AS_NUMBER)
-    read_times(cells, 0, read.numbers[:, 0], read.status[:, 0], format)
-    return read
-
-
-def _parse_some(sample: "Sample", format: TimeFormat | None) -> tuple[Doubles, np.ndarray]:
-    _, seconds, status = read_time_column(sample.some_filled(_PARSED_IN_A_SAMPLE), format)
-    return seconds[:, 0], status[:, 0]
-
-
-def find_time_format(sample: "Sample") -> TimeFormat | None:
-    """The one reading that the values allow, where their spelling alone does not tell."""
-    candidates: list[TimeFormat] = []
-    if sample.share(sample.matching(r"^\d{8}(\.0+)?$")) > 0.9:
-        compact: list[TimeFormat] = ["yyyymmdd", "yymmddhh"]
-        for format in compact:
-            seconds, status = _parse_some(sample, format)
-            if (status == KNOWN).all() and seconds.min() > -2.3e9 and seconds.max() < 4e9:
-                candidates.append(format)
-        if len(candidates) == 2:
-            return "yymmddhh" if "hour" in name_words(sample.name) else "yyyymmdd"
-    else:
-        over_12 = r"(1[3-9]|[23]\d)"
-        if sample.matching(rf"^{over_12}[-/ ]\d\d?[-/ ]").any():
-            candidates.append("day-first")
-        if sample.matching(rf"^\d\d?[-/. ]{over_12}[-/. ]").any():
-            candidates.append("month-first")
-    return candidates[0] if len(candidates) == 1 else None
-
-
 class TimeField(KnottedField):
     """Its own rows are the missing row, the knots, 24 hours and 7 weekdays."""
 
-    options = ("format",)
+    options = ("format", "unit", "early")
     moves_with_time = True
 
     @classmethod
     def infer(cls, sample: "Sample") -> Guess | None:
-        """Numbers are times only under a name that says so, since ids can look the same."""
-        words = name_words(sample.name)
-        _, numbers, status = sample.read(AS_NUMBER)
-        numeric = sample.share(status == KNOWN) > 0.9
-        if numeric and not (_TIME_WORDS.intersection(words) and words[-1] != "id"):
-            return None
-        if not numeric and sample.share(sample.matching(rf"^(\w{{3}},? )?({_DATE})")) < 0.9:
-            return None
-        if sample.share(sample.matching(r"^\d{1,3}([.-]\d{1,3}){2,3}(\.\*)?$")) > 0.5:
-            return None  # Versions and addresses
-        format = find_time_format(sample)
-        seconds, status = _parse_some(sample, format)
-        readable = (status == KNOWN) | (status == AMBIGUOUS_DATE)
-        if numeric and not format:
-            # Small numbers are durations or counts, unless the name says that they are dates.
-            dated = {"date", "datetime", "timestamp"}.intersection(words)
-            readable &= bool(dated) or np.nanmedian(numbers) > 1e8
-            readable &= (seconds > 3e8) & (seconds < 4.2e9)
-        return Guess(Column(type="time", format=format), "times") if readable.mean() > 0.9 else None
+        return guess_time(sample)
 
     @classmethod
     def complete(cls, column: Column, sample: "Sample") -> Column:
-        return column.model_copy(update={"format": column.format or find_time_format(sample)})
+        return settle_time(column, sample)
+
+    @property
+    def notes(self) -> list[str]:
+        return [each for each in (self.format, self.unit) if each not in (None, "any")]
 
     def fit(self, cells: Cells, knots: int, is_event_time: bool) -> None:
         if is_event_time:
@@ -148,21 +104,30 @@ class TimeField(KnottedField):
         return 3
 
     def read(self, cells: Cells) -> Readings:
-        return read_time_column(cells, self.format)
+        return read_time_column(cells, self)
+
+    def _read_in_place(self, batch: Encoding, column: int) -> None:
+        seconds, status = batch.numbers[:, column], batch.status[:, column]
+        # Seconds in place of milliseconds, or a year in place of either, would pass for 1970.
+        is_modern = self.unit in PER_SECOND and not self.early
+        is_number = seconds >= 1000
+        read_times(batch.cells, column, seconds, status, self.format, self.unit)
+        if is_modern:
+            status[is_number & (seconds < _EARLY_1970)] = WRONG_UNIT
 
     @classmethod
     def encoder(cls, fields: list[Self], places: list[Place], index: KeyMatrix) -> EncodingStep:
         blend_knots = super().encoder(fields, places, index)
         plan = np.array(places)
         knot_counts = np.array([len(field.knots) for field in fields])
-        formats = {place.column: field.format for field, place in zip(fields, places, strict=True)}
+        by_column = {place.column: field for field, place in zip(fields, places, strict=True)}
 
         def encode(batch: Encoding) -> None:
-            cells, _, seconds, status, ids, slot_weights = batch
+            _, _, seconds, status, ids, slot_weights = batch
             settled = are_settled(seconds, status)
-            for column, format in formats.items():
-                if not settled[column]:
-                    read_times(cells, column, seconds[:, column], status[:, column], format)
+            for column, field in by_column.items():
+                if not settled[column] or field.unit not in (None, "any", "seconds"):
+                    field._read_in_place(batch, column)
             blend_knots(batch)
             _encode_calendar(seconds, status, plan, knot_counts, ids, slot_weights)
 

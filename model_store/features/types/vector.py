@@ -6,16 +6,14 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from model_store.common.compiled import Bytes, FloatMatrix, IdMatrix, KeyMatrix
-from model_store.features.cells.items import split_items
 from model_store.features.cells.values import AS_NUMBER, KNOWN, MISSING, NOT_A_VECTOR, Cells
-from model_store.features.types.base import LARGEST_SLOT_WEIGHT, Column, Guess, Place
+from model_store.features.types.base import LARGEST_SLOT_WEIGHT, MAX_ITEMS, Column, Guess, Place
+from model_store.features.types.list_styles import find_syntax
 from model_store.features.types.sequence import SequenceField
 
 if TYPE_CHECKING:
     from model_store.features.types.sample import Sample
 
-_LONGEST_INFERRED = 4096
-_PARSED_IN_A_SAMPLE = 2000
 _MOST_MAGNITUDES = 64
 
 
@@ -25,24 +23,25 @@ class VectorField(SequenceField):
     means: list[float] = []
     deviations: list[float] = []
 
-    options = ("delimiter", "length")
+    options = ("delimiter", "brackets", "length")
     is_exact = False
     tensor_datatype = "FP64"
 
     @classmethod
     def infer(cls, sample: "Sample") -> Guess | None:
-        """Sequences of one length that hold fractions."""
-        if not (syntax := cls.find_syntax(sample)):
+        """Sequences of one length that hold fractions, or that say yes or no at each place."""
+        if not (syntax := find_syntax(sample)):
             return None
-        delimiter, reason = syntax
-        counts = sample.item_counts(delimiter)
-        length = cls.default_length(counts)
-        if not 1 < length <= _LONGEST_INFERRED or np.mean(counts[counts > 0] == length) <= 0.99:
+        counts = sample.item_counts(syntax)
+        length = cls.default_length(sample, counts)
+        if not 1 < length <= MAX_ITEMS or np.mean(counts[counts > 0] == length) <= 0.99:
             return None
-        items, counts = split_items(sample.first(_PARSED_IN_A_SAMPLE), delimiter, length)
+        items, counts = sample.items(syntax, length)
         numbers = items.read(AS_NUMBER).numbers[counts == length]
-        if np.isfinite(numbers).mean() > 0.99 and (numbers % 1 > 0).any():
-            return Guess(Column(type="vector", delimiter=delimiter, length=length), reason)
+        finite = numbers[np.isfinite(numbers)]
+        is_vector = (finite % 1 > 0).any() or (length > 2 and np.isin(finite, (0, 1)).all())
+        if len(finite) > 0.99 * numbers.size and is_vector:
+            return cls.guess(Column(type="vector"), sample)._replace(is_sure=True)
         return None
 
     @property

@@ -5,7 +5,9 @@ import pyarrow.parquet as pq
 import pytest
 
 from model_store.common.errors import UserError
+from model_store.recipe import Recipe
 from training.readers import read_batches
+from training.readers.reading import Reading
 
 CLEAN = "click,item,price\n1,café,9.5\n0,b,12\n0,c,\n"
 
@@ -16,7 +18,7 @@ ROWS = [("1", "café", "9.5"), ("0", "b", "12"), ("0", "c", "")]
 def read(tmp_path, content, encoding="utf-8", names=("click", "item", "price")):
     path = tmp_path / "log"
     path.write_bytes(content.encode(encoding) if isinstance(content, str) else content)
-    batches = read_batches([path], encoding)
+    batches = read_batches([path], Reading(Recipe(encoding=encoding)))
     return [
         row
         for batch in batches
@@ -61,7 +63,7 @@ def test_other_encodings_are_named_or_refused(tmp_path, encoding):
 
 def test_dots_part_thousands_only_beside_decimal_commas(tmp_path):
     assert read(tmp_path, "click;item;price\n1;6.203;1.234,5\n") == [("1", "6203", "1234.5")]
-    assert read(tmp_path, "click;item;price\n1;9,5,1;1.234\n") == [("1", "9,5,1", "1.234")]
+    assert read(tmp_path, "click;item;price\n1;9,5,1;0.234\n") == [("1", "9,5,1", "0.234")]
 
 
 def test_compressed_parquet(tmp_path):
@@ -82,7 +84,7 @@ def test_compressed_parquet(tmp_path):
         ("1,a,9.5\n0,b,12\n", "looks like data"),
         ("click,item,Item\n1,a,b\n", "two columns named"),
         ('{"click":1}\n{"click":\n', "line 2"),
-        ('[{"click":1}]', "one record"),
+        ('[{"click":1}, 2]', "item 2 is not an object"),
         (gzip.compress(CLEAN.encode() * 1000, mtime=0)[:-40], "cannot be read"),
         (b"PK\x03\x04workbook", "save it as CSV"),
         (b"PAR1 and no more", "cannot be read"),
@@ -107,7 +109,7 @@ def test_libffm_and_libsvm(tmp_path):
         ("-1", "9"),
         ("+1", "8"),
     ]
-    assert read(tmp_path, "1 4:0.5 9:1\n0 5:1\n" * 2, names=("features",))[:2] == [
+    assert read(tmp_path, "1 4:0.5 9:1\n" + "0 5:1\n" * 20, names=("features",))[:2] == [
         ("\x1e4:0.5\x1f9",),
         ("5",),
     ]

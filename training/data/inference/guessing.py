@@ -1,27 +1,54 @@
 """A column's type, guessed from a sample of its values."""
 
+from model_store.common.errors import UserError, quoted
+from model_store.common.names import declared_type
 from model_store.features.cells.values import OBJECT_MARK
-from model_store.features.types.base import Guess
+from model_store.features.types.base import Column, Guess
 from model_store.features.types.boolean import BooleanField
-from model_store.features.types.category import CategoryField
+from model_store.features.types.category import CategoryField, guess_category
 from model_store.features.types.lists import ListField
 from model_store.features.types.number import NumberField
 from model_store.features.types.sample import Sample
 from model_store.features.types.timestamp import TimeField
 from model_store.features.types.vector import VectorField
+from training.readers.sparse import QUERY
 
 # The first that recognises the column decides.
-_SEQUENCES = (VectorField, ListField)
-_ANY = (BooleanField, TimeField, NumberField, *_SEQUENCES)
+_INFERRED = (BooleanField, TimeField, NumberField, VectorField, ListField)
+# From twelve digits on, a spreadsheet shows a number as 4.10001E+12, and saves it so.
+_ROUNDED_ID = r"^\d(\.\d{1,9}[Ee]|E)\+(1[1-9]|[2-9]\d)$"
 
 
-def guess_type(sample: Sample) -> Guess:
+def _as_declared(kind: str, sample: Sample) -> Guess:
+    reason = f"declared as {kind}"
+    if kind == "token":
+        return guess_category(sample, reason)
+    if kind == "float":
+        return TimeField.infer(sample) or Guess(Column(type="number"), reason)
+    vector = VectorField.infer(sample) if kind == "float_seq" else None
+    return vector or Guess(ListField.complete(Column(type="list", delimiter=" "), sample), reason)
+
+
+def guess_type(sample: Sample, is_number: bool = False) -> Guess:
+    """`is_number` if the file's format says so."""
     has_gaps = sample.missing_share > 0
     if sample.distinct == 0 or (sample.distinct == 1 and not has_gaps):
         return Guess(None, "constant" if sample.distinct else "empty")
     if sample.matching(f"^{chr(OBJECT_MARK)}").any():
-        return Guess(None, "holds objects or nested lists")
-    for field_type in _SEQUENCES if sample.holds_arrays else _ANY:
-        if guess := field_type.infer(sample):
-            return guess
-    return CategoryField.infer(sample)
+        return Guess(None, "holds nested lists, or objects whose keys vary")
+    if sample.has_item_weights and sample.name == QUERY:
+        return Guess(None, "a query's id")
+    if kind := "float" if is_number else declared_type(sample.name):
+        return _as_declared(kind, sample)
+    guesses = (field_type.infer(sample) for field_type in _INFERRED)
+    return next(filter(None, guesses), None) or CategoryField.infer(sample)
+
+
+def refuse_rounded_ids(sample: Sample) -> None:
+    if (rounded := sample.matching(_ROUNDED_ID)).any():
+        raise UserError(
+            f"Column {quoted(sample.name)} has ids such as "
+            f"{quoted(sample.texts.filter(rounded)[0].as_py())}, which a spreadsheet has rounded, "
+            "so that different ids have become one. Export it again as text, or leave it out with "
+            "--ignore."
+        )

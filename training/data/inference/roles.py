@@ -1,45 +1,34 @@
 """Which column is the label, which is the event time, and what each of the others is."""
 
-from dataclasses import dataclass
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from model_store.common.compiled import Ints
 from model_store.common.errors import UserError, nearest, quoted
-from model_store.common.names import JOINED_REQUEST, JOINED_TIME, fold_name, name_words, plain_name
-from model_store.common.text import format_table
-from model_store.features.cells.values import AS_CATEGORY
+from model_store.common.names import JOINED_REQUEST, JOINED_TIME, fold_name, name_words
+from model_store.features.cells.values import AS_CATEGORY, AS_SEQUENCE
 from model_store.features.schema import FIELD_TYPES, Schema, make_field
 from model_store.features.types.base import Column, Field, Guess
-from model_store.features.types.category import CategoryField
+from model_store.features.types.category import ROW_ID, CategoryField
+from model_store.features.types.lists import ListField
 from model_store.features.types.number import NumberField
-from model_store.features.types.sample import Sample
-from model_store.features.types.timestamp import TimeField, find_time_format
+from model_store.features.types.sample import USUAL_MARKERS, Sample
 from model_store.recipe import Recipe
-from training.common.outcomes import join_outcomes
-from training.data.inference.guessing import guess_type
-from training.data.labels import find_label, read_outcomes
+from training.data.inference.event_time import choose_event_time
+from training.data.inference.guessing import guess_type, refuse_rounded_ids
+from training.data.inference.role_table import Role, notes_on
+from training.data.labels import read_outcomes
 from training.data.log import Log
-from training.readers.batch import column_named
+from training.readers.batch import Batch, column_named
+from training.readers.label_names import find_label
+from training.readers.reading import Reading
 
 _SAMPLE_ROWS = 50_000
-_MAX_FIELDS = 1000
+_SAMPLE_VALUES = 10_000_000
+MAX_FIELDS = 1000
 # Names as their words, joined.
 _HISTORY_WORDS = {"history", "hist", "sequence", "seq"}
-_EVENT_TIMES = (
-    *("eventtime", "eventtimestamp", "eventts", "impressiontime", "requesttime", "timestamp"),
-    *("ts", "time", "datetime", "hour", "date", "dt", "day"),
-)
-
-
-@dataclass
-class Role:
-    name: str
-    role: str
-    reason: str
-    distinct: int
-    missing_share: float
 
 
 def _with_rare_values(log: Log, sample: Sample) -> Sample:
@@ -55,7 +44,7 @@ def _with_rare_values(log: Log, sample: Sample) -> Sample:
 
 
 def _item_keys(sample: Sample, field: Field) -> np.ndarray:
-    keys = field.vocabulary_items(sample.first(20_000)).read(AS_CATEGORY).keys
+    keys = field.vocabulary_keys(sample.first(20_000))
     return np.unique(keys[keys > 0])
 
 
@@ -77,38 +66,13 @@ def _share_vocabularies(fields: list[Field], samples: dict[str, Sample]) -> None
             field.shares = owners[0] if len(owners) == 1 else None
 
 
-def _find_event_time(log: Log, recipe: Recipe, schema: Schema, samples: dict[str, Sample]) -> None:
-    if log.has(JOINED_TIME):
-        schema.time = JOINED_TIME
-    elif recipe.time:
-        schema.time = log.name(recipe.time, "the event time")
-    elif recipe.time is None:
-        times = {plain_name(field.name) for field in schema.fields if isinstance(field, TimeField)}
-        complete = {plain_name(name): name for name, each in samples.items() if each.filled.all()}
-        # One day's date is constant, and so no field, but it still orders the days.
-        configured = set(map(fold_name, recipe.columns))
-        times |= {
-            name
-            for name in complete.keys() & set(_EVENT_TIMES) - times
-            if fold_name(complete[name]) not in configured
-            and TimeField.infer(samples[complete[name]])
-        }
-        named = (complete.get(name) for name in _EVENT_TIMES if name in times)
-        schema.time = next(filter(None, named), None)
-    if schema.time:
-        formats = [
-            field.format
-            for field in schema.fields
-            if fold_name(field.name) == fold_name(schema.time)
-        ]
-        schema.time_format = formats[0] if formats else find_time_format(samples[schema.time])
-
-
 class _Chooser:
     """What the settings, and the version whose fields are kept, say about each column."""
 
-    def __init__(self, log: Log, recipe: Recipe, base: Schema | None) -> None:
+    def __init__(self, log: Log, reading: Reading) -> None:
+        recipe, base = reading.recipe, reading.schema
         self.log = log
+        self.decimals = reading.decimals
         self.has_base = base is not None
         self.inherited = {fold_name(field.name): field for field in base.fields} if base else {}
         self.configured = {fold_name(name): how for name, how in recipe.columns.items()}
@@ -136,15 +100,31 @@ class _Chooser:
             return Guess(None, "not a field of the active version")
         if sample.distinct <= 1 and self.log.rows > len(sample.which):
             sample = _with_rare_values(self.log, sample)
-        return guess_type(sample)
+        guess = guess_type(sample, sample.name in self.log.numbers)
+        is_sampled = self.log.rows > len(sample.which)
+        if guess.reason == ROW_ID and is_sampled and self.log.repeat_share(sample.name) > 0.01:
+            return Guess(Column(type="category"), "many values, which repeat")
+        return guess
 
-    def field(self, name: str, column: Column) -> Field:
+    def field(self, sample: Sample, column: Column) -> Field:
+        name = sample.name
         known = self.inherited.get(fold_name(name))
+        kind = FIELD_TYPES[column.type]
+        if kind.rule == AS_CATEGORY:
+            refuse_rounded_ids(sample)
+        column = column.model_copy()
+        if not known or known.type != column.type:
+            column.decimal = column.decimal or self.decimals.get(fold_name(name))
+            if column.missing is None:
+                # Numbers and times know the usual markers already.
+                usual = USUAL_MARKERS if kind.rule in (AS_CATEGORY, AS_SEQUENCE) else []
+                column.missing = usual + sample.markers or None
         optional = fold_name(name) in self.optional or self.log.is_left_out(name)
-        return FIELD_TYPES[column.type](
+        return kind(
             name=known.name if known else name,
             column=self.log.columns.index(name),
             optional=optional or bool(known and known.optional),
+            from_value=name in self.log.numbers or bool(known and known.from_value),
             serving_value=self.fixed.get(fold_name(name)),
             **column.model_dump(),
         )
@@ -174,53 +154,63 @@ class _Chooser:
         )
 
 
-def decide_roles(log: Log, recipe: Recipe, base: Schema | None = None) -> tuple[Schema, list[Role]]:
-    """Infer a schema, or adapt `base`: its fields stay, and only configured columns join them."""
+def _fit_lists(log: Log, field: ListField, is_open: bool) -> list[str]:
+    """Says how many lists are cut. Where the length `is_open`, weighted ones get room for all."""
+
+    def count(batch: Batch, _: slice) -> Ints:
+        counts = field.item_counts(batch.cells([field.name]))
+        return np.asarray(counts[counts > field.length])
+
+    longer = np.concatenate(list(log.map(count)))
+    if is_open and len(longer):
+        field.length = field.length_for(int(longer.max()), field.weighted)
+    cut = (longer > field.length).sum()
+    return [f"cuts {cut:,} lists, of up to {longer.max():,} items"] if cut else []
+
+
+def _samples(log: Log, schema: Schema, recipe: Recipe) -> dict[str, Sample]:
+    picked = log.pick(min(_SAMPLE_ROWS, _SAMPLE_VALUES // len(log.columns)))
+    labels = log.map(lambda batch, rows: read_outcomes(batch, schema, recipe).labels[picked[rows]])
+    sampled_labels = np.concatenate(list(labels))
+    samples = {}
+    for name, column in log.take(picked, log.columns).items():
+        how = recipe.column(name)
+        markers = how.missing if isinstance(how, Column) else None
+        samples[name] = Sample.of(name, column, sampled_labels, log.weighted_items, markers)
+    return samples
+
+
+def decide_roles(log: Log, reading: Reading) -> tuple[Schema, list[Role]]:
+    """Infer a schema, or adapt the reading's: its fields stay, and only configured columns join."""
+    recipe, base = reading.recipe, reading.schema
     label, impressions = find_label(log.columns, recipe, base)
     schema = Schema(label=label, impressions=impressions, fields=[])
-    chooser = _Chooser(log, recipe, base)
-    outcomes = join_outcomes(list(log.map(lambda batch, _: read_outcomes(batch, schema, recipe))))
-    picked = log.pick(_SAMPLE_ROWS)
-    columns = log.take(picked, log.columns)
-    samples = {
-        name: Sample.of(name, column, outcomes.labels[picked], log.weighted_items)
-        for name, column in columns.items()
-    }
+    chooser = _Chooser(log, reading)
+    samples = _samples(log, schema, recipe)
     special = {label: "label", impressions: "impressions", JOINED_TIME: "time"}
     special[JOINED_REQUEST] = "ignored"
     special[recipe.weight and log.name(recipe.weight, "the weight")] = "weight"
-
-    roles, fields = [], []
+    roles, fields = {}, {}
     for name, sample in samples.items():
-        column, reason = (None, "") if name in special else chooser.guess(sample)
-        role = special.get(name) or (column.type if column else "ignored")
-        roles.append(Role(name, role, reason, sample.distinct, sample.missing_share))
-        if column:
-            fields.append(chooser.field(name, column))
-    schema.fields = chooser.in_order(fields)
-    if not 0 < len(schema.request_fields) <= _MAX_FIELDS:
+        guess = Guess(None, "") if name in special else chooser.guess(sample)
+        role = special.get(name) or (guess.column.type if guess.column else "ignored")
+        roles[name] = Role(
+            name, role, guess.reason, sample.distinct, sample.missing_share, not guess.is_sure
+        )
+        if guess.column:
+            fields[name] = chooser.field(sample, guess.column)
+    schema.fields = chooser.in_order(list(fields.values()))
+    if not 0 < len(schema.request_fields) <= MAX_FIELDS:
         raise UserError(
             f"The log has {len(schema.request_fields)} usable columns beside the label; a model "
-            f"takes 1 to {_MAX_FIELDS}. Constants and row ids do not count."
+            f"takes 1 to {MAX_FIELDS}. Constants and row ids do not count."
         )
     _share_vocabularies(schema.fields, {} if base else samples)
-    _find_event_time(log, recipe, schema, samples)
-    return schema, roles
-
-
-def format_roles(roles: list[Role], schema: Schema) -> str:
-    fields = {fold_name(field.name): field for field in schema.fields}
-    rows = [("column", "role", "distinct", "missing", "why")]
-    for role in roles:
-        notes = [role.reason]
-        if field := fields.get(fold_name(role.name)):
-            if field.optional:
-                notes.append("optional")
-            if field.serving_value is not None:
-                notes.append("training only")
-            notes += field.notes
-        if role.name == schema.time:
-            notes.append("the event time")
-        why = "; ".join(filter(None, notes))
-        rows.append((role.name, role.role, f"{role.distinct:,}", f"{role.missing_share:.1%}", why))
-    return format_table(rows)
+    choose_event_time(log, recipe, schema, samples)
+    for name, field in fields.items():
+        is_open = reading.column(name) is None
+        cuts = _fit_lists(log, field, is_open) if isinstance(field, ListField) else []
+        roles[name].notes = notes_on(field) + cuts
+    if schema.time:
+        roles[schema.time].notes.append("the event time")
+    return schema, list(roles.values())

@@ -1,0 +1,72 @@
+"""Which column says when each row happened."""
+
+from model_store.common.names import JOINED_TIME, fold_name, name_words, plain_name
+from model_store.features.schema import Schema
+from model_store.features.types.base import Column
+from model_store.features.types.sample import Sample
+from model_store.features.types.time_styles import settle_time
+from model_store.features.types.timestamp import TimeField
+from model_store.recipe import Recipe
+from training.data.log import Log
+
+# Names as their words, joined; the likeliest first.
+_EXACT = (
+    *("eventtime", "eventtimestamp", "eventts", "impressiontime", "requesttime", "timestamp"),
+    *("ts", "time", "datetime"),
+)
+_COARSE = ("hour", "date", "dt", "day", "ds")
+_EVENT_WORDS = {
+    *("event", "impression", "imp", "request", "req", "show", "shown", "served", "display"),
+    *(
+        "view",
+        "exposure",
+        "log",
+        "logged",
+        "click",
+        "created",
+        "occurred",
+        "server",
+        "utc",
+        "local",
+    ),
+}
+_TIME_WORDS = {"time", "timestamp", "ts", "date", "datetime", "dt", "at", "on", "ms", "epoch"}
+
+
+def _rank(name: str) -> int | None:
+    """None unless all its words speak of an event or a time, as `user_created_at` does not."""
+    plain, words = plain_name(name), set(name_words(name))
+    if plain in _EXACT:
+        return _EXACT.index(plain)
+    if plain in _COARSE:
+        return len(_EXACT) + 2 + _COARSE.index(plain)
+    if words & _TIME_WORDS and words <= _EVENT_WORDS | _TIME_WORDS:
+        return len(_EXACT) + bool(words & {"date", "dt"})
+    return None
+
+
+def _likeliest(recipe: Recipe, schema: Schema, samples: dict[str, Sample]) -> str | None:
+    times = {fold_name(field.name) for field in schema.fields if isinstance(field, TimeField)}
+
+    def holds_times(name: str) -> bool:
+        # One day's date is constant, and so no field, but it still orders the days.
+        is_open = recipe.column(name) is None and name != schema.label
+        return fold_name(name) in times or bool(is_open and TimeField.infer(samples[name]))
+
+    ranks = {name: rank for name in samples if (rank := _rank(name)) is not None}
+    complete = (name for name in sorted(ranks, key=ranks.__getitem__) if samples[name].filled.all())
+    return next(filter(holds_times, complete), None)
+
+
+def choose_event_time(log: Log, recipe: Recipe, schema: Schema, samples: dict[str, Sample]) -> None:
+    if log.has(JOINED_TIME):
+        schema.time = JOINED_TIME
+    elif recipe.time:
+        schema.time = log.name(recipe.time, "the event time")
+    elif recipe.time is None:
+        schema.time = _likeliest(recipe, schema, samples)
+    if schema.time:
+        times = (field for field in schema.fields if isinstance(field, TimeField))
+        own = (field for field in times if fold_name(field.name) == fold_name(schema.time))
+        how = next(own, None) or settle_time(Column(type="time"), samples[schema.time])
+        schema.time_format, schema.time_unit = how.format, how.unit

@@ -1,0 +1,122 @@
+"""Columns that are known only after the click, found by how they depend on it."""
+
+import math
+from collections.abc import Collection
+
+import numpy as np
+import pyarrow as pa
+
+from model_store.common.compiled import Doubles, Keys
+from model_store.common.names import name_words
+from model_store.features.cells.from_arrow import cells_of
+from model_store.features.cells.values import AS_CATEGORY, AS_NUMBER, AS_SEQUENCE, LEFT_OUT, MISSING
+from model_store.features.schema import Schema
+from model_store.features.types.base import Field
+from training.common.outcomes import Outcomes
+from training.data.log import Log
+from training.readers.batch import matching
+
+_SAMPLE_ROWS = 20_000
+_CHANCE = 1e-5
+# How many times the odds of a click rise where such a column departs from its resting value
+_ODDS_FACTOR = 20
+_SURE_SHARE, _SHARE_IF_NAMED = 0.95, 0.7
+_RESTING_SHARE = 0.97
+_FEWEST_REPORT_ROWS = 20
+_EMPTY_LIST = r"^(\x1e|\[\]|\{\})$"
+_OUTCOME_WORDS = {
+    *("conversion", "conversions", "conv", "converted", "purchase", "purchased", "order", "sale"),
+    *("revenue", "install", "installed", "dwell", "like", "liked", "ctr", "cvr", "cpc", "cpa"),
+    *("roas", "cost", "spend", "spent", "interactions"),
+}
+_BEFOREHAND_WORDS = {
+    *("hist", "historical", "history", "past", "prev", "previous", "prior", "last", "lag", "d"),
+    *("max", "bid", "target", "expected", "exp", "predicted", "pred", "budget", "strategy"),
+}
+
+
+def _is_named_as_outcome(name: str) -> bool:
+    words = set(name_words(name))
+    return bool(words & _OUTCOME_WORDS) and not words & _BEFOREHAND_WORDS
+
+
+def _value_keys(field: Field, column: pa.Array) -> Keys:
+    """One key for each value. Every kind of gap has the key 0, and so has the number 0."""
+    cells = cells_of([column])
+    _, numbers, status = cells.read(AS_NUMBER, field.gap_keys)
+    is_resting = (status == MISSING) | (status == LEFT_OUT) | (numbers == 0)
+    if field.rule == AS_SEQUENCE:
+        is_resting |= matching(column, _EMPTY_LIST)[:, None]
+    keys = np.maximum(cells.read(AS_CATEGORY).keys, 1)
+    return np.asarray(np.where(is_resting, 0, keys)[:, 0])
+
+
+def _follows_clicks(log: Log, field: Field, resting: np.uint64, clicked: np.ndarray) -> str | None:
+    """Whether, over the whole log, it departs from its resting value only in clicked rows."""
+    departs = np.concatenate(
+        list(log.map(lambda batch, _: _value_keys(field, batch.column(field.name)) != resting))
+    )
+    rows, hits = int(departs.sum()), int(clicked[departs].sum())
+    rate = clicked.mean()
+    if not rows or hits / rows < (
+        _SHARE_IF_NAMED if _is_named_as_outcome(field.name) else _SURE_SHARE
+    ):
+        return None
+    elsewhere = clicked[~departs].mean() if rows < len(clicked) else rate
+    odds_factor = hits * (1 - elsewhere) / max((rows - hits) * elsewhere, 1e-12)
+    # Chernoff's bound on the chance that as many of these rows are clicked by luck
+    shares = ((hits / rows, rate), (1 - hits / rows, 1 - rate))
+    log_chance = -rows * sum(own * math.log(own / usual) for own, usual in shares if own)
+    is_strong = odds_factor >= _ODDS_FACTOR or _is_named_as_outcome(field.name)
+    if is_strong and hits / rows > rate and log_chance < math.log(_CHANCE):
+        return f"set in {rows:,} rows, of which {hits:,} have a click"
+    return None
+
+
+def _rank_correlation(first: Doubles, second: Doubles) -> float:
+    ranks = [np.searchsorted(np.sort(each), each) for each in (first, second)]
+    return float(np.corrcoef(ranks[0], ranks[1])[0, 1]) if all(map(np.ptp, ranks)) else 0.0
+
+
+def _follows_counts(field: Field, column: pa.Array, outcomes: Outcomes) -> str | None:
+    """In a report, a column that is worked out from the clicks, or grows with them."""
+    if field.type == "number" and _is_named_as_outcome(field.name):
+        return "named as a result, beside counts of clicks"
+    numbers = cells_of([column]).read(AS_NUMBER, field.gap_keys).numbers[:, 0]
+    known = np.isfinite(numbers) & (outcomes.weights > 0)
+    if known.sum() < _FEWEST_REPORT_ROWS:
+        return None
+    numbers, rates, impressions = numbers[known], outcomes.labels[known], outcomes.weights[known]
+    with_rate = _rank_correlation(numbers, rates)
+    if with_rate > 0.99:
+        return "it is the click rate"
+    with_clicks = _rank_correlation(numbers, rates * impressions)
+    with_impressions = _rank_correlation(numbers, impressions)
+    grows = with_clicks > max(0.8, with_rate, with_impressions) and with_impressions > 0.2
+    if grows and _rank_correlation(numbers / impressions, rates) > 0.6:
+        return "it grows with the clicks"
+    return None
+
+
+def find_outcome_columns(
+    log: Log, schema: Schema, outcomes: Outcomes, trusted: Collection[str]
+) -> dict[str, str]:
+    """Each such field that is not `trusted`, and the evidence."""
+    fields = [field for field in schema.fields if field.name not in trusted]
+    clicked = outcomes.labels > 0
+    if not fields or not outcomes.has_both_classes:
+        return {}
+    found = {}
+    names = [field.name for field in fields]
+    if schema.impressions:
+        chosen = log.pick(_SAMPLE_ROWS)
+        columns = log.take(chosen, names)
+        for field in fields:
+            found[field.name] = _follows_counts(field, columns[field.name], outcomes.take(chosen))
+    if not clicked.all():
+        unclicked = log.take(log.pick(_SAMPLE_ROWS, ~clicked), names)
+        for field in fields:
+            keys, counts = np.unique(_value_keys(field, unclicked[field.name]), return_counts=True)
+            if not found.get(field.name) and counts.max() >= _RESTING_SHARE * counts.sum():
+                found[field.name] = _follows_clicks(log, field, keys[counts.argmax()], clicked)
+    return {name: why for name, why in found.items() if why}
