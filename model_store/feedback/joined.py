@@ -35,6 +35,7 @@ JOINED = pa.schema(
         "compared_probability_as_shown": pa.float64(),
     }
 )
+_SINCE_FORMAT_1 = {"context", "fields", "probability_as_shown", "compared_probability_as_shown"}
 RECORD_COLUMNS = ["request_id", "context", "record", "fields"]
 
 _fold = lru_cache(maxsize=4096)(fold_name)
@@ -72,17 +73,28 @@ def _with_columns(table: pa.Table, columns: list[str]) -> pa.Table:
     return table.select(columns)
 
 
+def _has_known_columns(schema: pa.Schema) -> bool:
+    types = dict(zip(schema.names, schema.types, strict=True))
+    is_format_1 = types.keys() == set(JOINED.names) - _SINCE_FORMAT_1
+    needed = (field for field in JOINED if not (is_format_1 and field.name in _SINCE_FORMAT_1))
+    return all(types.get(field.name) == field.type for field in needed)
+
+
 def _read_groups(paths: StorePaths, path: Path, columns: list[str]) -> Iterator[pa.Table]:
     try:
         with pq.ParquetFile(path, page_checksum_verification=True) as file:
+            if not _has_known_columns(file.schema_arrow):
+                raise pa.ArrowInvalid("its columns are damaged")
             wanted = {*columns, *(name.removesuffix("_as_shown") for name in columns)}
             stored = [name for name in file.schema_arrow.names if name in wanted]
             for group in range(file.num_row_groups):
-                yield _with_columns(file.read_row_group(group, stored, use_threads=False), columns)
+                table = file.read_row_group(group, stored, use_threads=False)
+                table.validate(full=True)
+                yield _with_columns(table, columns)
     except FileNotFoundError:  # Retention has just removed it.
         return
-    except (pa.ArrowInvalid, OSError) as error:
-        if getattr(error, "errno", None):  # The disk failed, which may pass.
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        if getattr(error, "errno", None) or isinstance(error, MemoryError):  # These may pass.
             raise
         move_aside(paths, path, "it is not a whole Parquet file")
 

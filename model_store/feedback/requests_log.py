@@ -25,6 +25,7 @@ _SCHEMA = pa.schema(
 )
 # Each stream of a file begins with the same schema.
 _SIGNATURE_BYTES = 64
+_BEFORE_THE_BODY = _SCHEMA.get_field_index("body")
 _CHECKSUM = b"xxh3"
 
 
@@ -52,6 +53,8 @@ def _checksum(batch: pa.RecordBatch) -> bytes:
 def _read_stream(file: pa.NativeFile, options: pa.ipc.IpcReadOptions) -> pa.Table:
     batches = []
     stream = pa.ipc.open_stream(file, options=options)
+    if stream.schema.names != _SCHEMA.names[: max(len(stream.schema), _BEFORE_THE_BODY)]:
+        raise pa.ArrowInvalid("its columns are damaged")
     for batch, notes in stream.iter_batches_with_custom_metadata():
         batch.validate(full=True)
         # Format 1 has no checksums.
@@ -77,7 +80,7 @@ def read_streams(path: Path, *, bodies: bool = True) -> Iterator[pa.Table | None
     """None for a stream that is damaged, unless it is the last, which a crash may have cut."""
     if not path.stat().st_size:
         return
-    columns = None if bodies else list(range(_SCHEMA.get_field_index("body")))
+    columns = None if bodies else list(range(_BEFORE_THE_BODY))
     options = pa.ipc.IpcReadOptions(included_fields=columns, use_threads=False)
     with (
         pa.OSFile(str(path)) as file,
@@ -87,7 +90,7 @@ def read_streams(path: Path, *, bodies: bool = True) -> Iterator[pa.Table | None
         while (start := file.tell()) < len(content):
             try:
                 table = _read_stream(file, options)
-            except (pa.ArrowException, OSError) as error:
+            except (pa.ArrowException, OSError, ValueError) as error:
                 if getattr(error, "errno", None):  # The disk failed, which may pass.
                     raise
                 if (following := content.find(signature, start + 1)) < 0:

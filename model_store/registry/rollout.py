@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from model_store.common.errors import BadBundle, Conflict, NotFound, UserError, quoted
 from model_store.common.names import are_other_outcomes, fold_name
+from model_store.features.types.sequence import SequenceField
 from model_store.registry.heartbeats import Heartbeat, live_workers
 from model_store.registry.state import Canary, Proposal, Serving, State
 from model_store.registry.store import Store
@@ -137,9 +138,12 @@ class Rollout:
         self._check_replacement(version, serving, force)
 
     def _check_sticky_field(self, name: str, serving: Serving) -> None:
-        fields = [field.name for field in self.store.bundle(serving.active).schema.request_fields]
+        served = self.store.bundle(serving.active).schema.request_fields
+        fields = [field.name for field in served if not isinstance(field, SequenceField)]
         if fold_name(name) not in map(fold_name, fields):
-            raise UserError(f"{quoted(name)} is not a field of {serving.active}: {fields}.")
+            raise UserError(
+                f"{quoted(name)} is no field of {serving.active} with one value: {fields}."
+            )
 
     def _apply(self, action: str, change: Callable[[State], None], **details: object) -> Serving:
         with self.store.lock("rollout"):

@@ -70,7 +70,7 @@ class Engine:
         if served.sticky_column is None:
             to_canary = served.goes_to_canary(())
         elif (first := await self._decode(payload, served.active)).is_light:
-            request = first
+            request = first._replace(parts=tuple(first.parts))
             to_canary = served.goes_to_canary(request.parts)
         else:  # This uses its parts up.
             to_canary = await aside(served.goes_to_canary, first.parts)

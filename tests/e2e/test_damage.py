@@ -1,5 +1,6 @@
 """A damaged file costs only what it held, and nothing stops in silence."""
 
+import json
 import os
 import shutil
 import signal
@@ -13,12 +14,13 @@ from harness.processes import wait_for
 from harness.server import Server
 from model_store.bundle import file_names
 from model_store.feedback.joined import read_joined
-from model_store.feedback.settings import set_window
+from model_store.feedback.settings import LoopSettings, set_window
+from model_store.feedback.training_lines import training_lines
 from model_store.registry.jobs import Jobs, RetrainRequest
 from model_store.registry.paths import Span
 from model_store.registry.rollout import Rollout
 from tests.helpers import LOGGING, exported, feedback, overwrite
-from training.feedback.upkeep import join_closed
+from training.feedback.upkeep import join_closed, prune_log
 
 
 def test_damaged_files_are_named_and_set_aside(store, records):
@@ -137,3 +139,25 @@ def test_the_loop_goes_on_after_its_folder_is_deleted(store, records):
         wait_for(store.paths.window.exists)
         assert send_feedback()["accepted"]
         assert len(wait_for(lambda: exported(server))) == 1
+
+
+def test_no_flipped_bit_stops_the_loop_or_costs_another_request(store, records):
+    paths, later = store.paths, time.time() + 10**7
+    with Server(store.root, attribution_seconds=10**6, **LOGGING) as server:
+        for _ in range(3):
+            feedback(server, request_id=server.predict(records[:1])["request_id"], shown=[0])
+    requests = paths.requests_files()[0]
+    content = requests.read_bytes()
+    requests.write_bytes(content.replace(b"request_id", b"request_ie", 1))
+    (events, *_) = paths.feedback.glob("*/*")
+    events.write_bytes(events.read_bytes() + b'["1a2b')
+    join_closed(store, later)
+    prune_log(paths, LoopSettings(log_max_days=10**4), later)
+    assert sum(map(len, read_joined(paths))) == 2
+    assert b'["1a2b' in [path.read_bytes() for path in paths.damaged_files()]
+
+    joined = paths.joined_files()[0]
+    content = joined.read_bytes()
+    for place in range(len(content) - 1500, len(content), 3):  # Its footer has no checksum.
+        joined.write_bytes(content[:place] + bytes([content[place] ^ 1]) + content[place + 1 :])
+        assert all(json.loads(line) for line in b"".join(training_lines(paths)).splitlines())

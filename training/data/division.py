@@ -18,7 +18,7 @@ from training.history.profile import Profile
 from training.history.split import RESERVED, SKIPPED, TRAIN, VALID, Split, split_rows
 
 _KEPT_SOURCES = 100
-_LEAST_REPLAYED = 0.1
+FEWEST_REPLAYED = 30_000
 
 
 @dataclass
@@ -126,7 +126,7 @@ def _lineage(intake: Intake, inputs: Inputs, retrain: Retrain, split: Split) -> 
 
 def _rests(counted: np.ndarray, division: Division, recipe: Recipe) -> np.ndarray:
     """The sampled rows that sit this retrain out. The more new rows, the less it needs old ones."""
-    wanted = max(recipe.replay_rows - division.new.sum(), recipe.replay_rows * _LEAST_REPLAYED)
+    wanted = max(recipe.replay_rows - division.new.sum(), FEWEST_REPLAYED)
     draws = np.random.default_rng(division.lineage.logs).random(len(counted))
     return np.asarray(counted & (draws * counted.sum() > wanted))
 

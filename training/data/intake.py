@@ -104,7 +104,7 @@ def hash_rows(
     log: Log, columns: list[str], labels: Doubles, time: str | None, times: Doubles | None
 ) -> HashedRows:
     pieces = log.map(lambda batch, rows: Contents.of(batch, columns, labels[rows], time))
-    return HashedRows(Contents.join(pieces), times)
+    return HashedRows(Contents.join(pieces), times, log.file_starts)
 
 
 def _without_strays(times: Doubles, column: str) -> tuple[Doubles, list[str]]:

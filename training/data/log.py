@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 from typing import TypeVar
 
@@ -44,6 +44,11 @@ class Log:
         self.rows = self.size_bytes = 0
         self.extend(batches)
         self.columns = list(self._names.values())
+        self.file_starts = [
+            rows.start
+            for (before, _, _), (header, _, rows) in pairwise(self._parked)
+            if header.path != before.path
+        ]
         self.numbers = {name for header, _, _ in self._parked for name in header.numbers}
         self.weighted_items = any(header.weighted_items for header, _, _ in self._parked)
 

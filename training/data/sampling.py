@@ -7,7 +7,7 @@ import numpy as np
 from model_store.recipe import Recipe
 from training.data.division import Retrain
 from training.data.prepare import Prepared
-from training.history.history import SampleFacts, remember, write_history
+from training.history.history import RememberedLog, SampleFacts, remember, write_history
 from training.history.split import RESERVED, TRAIN
 
 _LARGEST_SAMPLE_BYTES = 256 << 20
@@ -47,6 +47,7 @@ def save_history(folder: Path, data: Prepared, recipe: Recipe, retrain: Retrain 
         new_ids = new_ids[:0]
     own_rows = division.new[: len(intake.outcomes.labels)]
     profiles = (retrain and retrain.profiles) or [intake.profile(own_rows, recipe.negative_rate)]
-    summary, ids = remember(history, new_ids, last_time, profiles)
+    log = RememberedLog(rows=len(new_ids), last_time=last_time, runs=intake.hashed.runs(own_rows))
+    summary, ids = remember(history, log, new_ids, profiles)
     names = [field.name for field in data.schema.fields]
     write_history(folder, summary, ids, facts, names, intake.log.take_by_batch(chosen, names))

@@ -11,7 +11,6 @@ from model_store.common.text import format_time
 from model_store.registry.jobs import Finding
 from model_store.scoring.scorer import Scorer, sigmoid
 from training.common.metrics import MAD_TO_DEVIATION, logit
-from training.data.intake import Intake
 from training.evaluate.profiling import Measured, profile_training_rows
 from training.history.profile import FieldProfile, Profile
 
@@ -27,7 +26,6 @@ _SHORTFALL = 0.3
 _EVERY_VIEW = 0.98
 _FEWER_VIEWS = 0.8
 _VOLUME_FACTOR = 8
-_LONGEST_GAP = 60 * 86400
 
 
 class _Margin(NamedTuple):
@@ -238,25 +236,6 @@ def _check_volume(now: Profile, earlier: list[Profile]) -> Iterator[Finding]:
             message=f"it has {now.rows:,} new rows, against "
             f"about {np.exp(sizes.middle):,.0f} before",
         )
-
-
-def check_times(intake: Intake, rows: np.ndarray, bundle: Bundle) -> Iterator[Finding]:
-    times, seen_until = intake.time_range(rows), bundle.manifest.lineage.seen_until
-    if times is None or seen_until is None:
-        return
-    assert intake.hashed.times is not None
-    # As given, since after a pause a few truly new rows can look like strays.
-    first, last = times[0], float(intake.hashed.times[rows].max())
-    learned = f"{bundle.version} has learned rows up to {format_time(seen_until)}"
-    if last < seen_until:
-        yield Finding(
-            check="late",
-            message=f"it is late: its new rows end at {format_time(last)}, and {learned}",
-        )
-    elif intake.schema.time == bundle.schema.time and first - seen_until > max(
-        _LONGEST_GAP, 10 * (last - first)
-    ):
-        yield Finding(check="gap", message=f"it begins only at {format_time(first)}, and {learned}")
 
 
 def check_log(now: Measured, earlier: list[Profile], scorer: Scorer) -> list[Finding]:

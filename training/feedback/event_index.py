@@ -5,6 +5,7 @@ import re
 from array import array
 from collections.abc import Iterator
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 import msgspec
@@ -14,6 +15,7 @@ import xxhash
 from model_store.feedback.events import Event
 from model_store.registry.paths import Span, StorePaths
 
+_WHOLE_LINE = re.compile(rb'\["[0-9a-f]{11}-[0-9a-f]{8}-[0-9a-f]+",\[.*\]\n')
 _EVENT = msgspec.json.Decoder(Event)
 
 
@@ -24,6 +26,12 @@ class Shown(NamedTuple):
 
 def id_keys(request_ids: list[str]) -> np.ndarray:
     return np.array([xxhash.xxh3_64_intdigest(each.encode()) for each in request_ids], np.uint64)
+
+
+def unreadable_lines(path: Path) -> bytes:
+    """Those that no join could find or finish. The file must take no more events."""
+    with path.open("rb") as file:
+        return b"".join(line for line in file if not _WHOLE_LINE.fullmatch(line))
 
 
 class EventIndex:

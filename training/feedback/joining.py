@@ -20,7 +20,7 @@ from model_store.feedback.joined import JOINED
 from model_store.feedback.requests_log import read_streams
 from model_store.feedback.roles import SERVED_ROLES
 from model_store.registry.damage import damaged_path
-from model_store.registry.paths import Span
+from model_store.registry.paths import Span, StorePaths
 from model_store.registry.store import Store
 from training.feedback.as_shown import scores_as_shown
 from training.feedback.event_index import EventIndex, Shown, id_keys
@@ -94,7 +94,7 @@ def _rows(store: Store, requests: Path, events: EventIndex) -> Iterator[Row]:
     second_opinions = _SecondOpinions(requests, events)
     for table in read_streams(requests):
         if table is None:
-            _set_aside(store, requests, "part", b"", "a part of the file cannot be read")
+            keep_aside(store.paths, requests, "part", b"", "a part of the file cannot be read")
             continue
         request_ids = table["request_id"].to_pylist()
         found = events.find(request_ids)
@@ -106,13 +106,15 @@ def _rows(store: Store, requests: Path, events: EventIndex) -> Iterator[Row]:
                 if logged["role"] in SERVED_ROLES:
                     yield from _rows_of(logged, events.shown(places), opinions.get(request_id))
             except Exception as error:  # Its text may quote a feature value.
-                _set_aside(store, requests, request_id, logged["body"], type(error).__name__)
+                keep_aside(store.paths, requests, request_id, logged["body"], type(error).__name__)
     if lines := b"".join([*events.damaged, *events.unused()]):
-        _set_aside(store, requests, "events", lines, "some events or their requests are damaged")
+        keep_aside(
+            store.paths, requests, "events", lines, "some events or their requests are damaged"
+        )
 
 
-def _set_aside(store: Store, requests: Path, what: str, content: bytes, cause: str) -> None:
-    kept = damaged_path(store.paths, requests, f".{what}")
+def keep_aside(paths: StorePaths, source: Path, what: str, content: bytes, cause: str) -> None:
+    kept = damaged_path(paths, source, f".{what}")
     kept.write_bytes(content)
     _log.error("left something out of the join", kept=str(kept), cause=cause)
 

@@ -10,7 +10,8 @@ from model_store.feedback.settings import LoopSettings, read_window
 from model_store.registry.damage import move_aside
 from model_store.registry.paths import FEEDBACK_FOLDER_SECONDS, Span, StorePaths
 from model_store.registry.store import Store
-from training.feedback.joining import join_file
+from training.feedback.event_index import unreadable_lines
+from training.feedback.joining import join_file, keep_aside
 
 # A second opinion comes about a second after its request.
 _OPINION_SECONDS = 2.0
@@ -76,6 +77,9 @@ def prune_log(paths: StorePaths, settings: LoopSettings, now: float) -> None:
     needed = min([now - read_window(paths), *(span.first for span in waiting)])
     for folder, first in paths.feedback_folders().items():
         if first + 2 * FEEDBACK_FOLDER_SECONDS < needed:
+            for path in folder.iterdir():
+                if lines := unreadable_lines(path):
+                    keep_aside(paths, path, "events", lines, "some events cannot be read")
             shutil.rmtree(folder)
     for ledger in paths.writers.glob("*"):
         if ledger.stat().st_mtime + FEEDBACK_FOLDER_SECONDS < needed and not is_locked(ledger):

@@ -6,6 +6,7 @@ It lies beside the bundle, not in it, since it holds users' rows and serving nee
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import reduce
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 from zipfile import BadZipFile
@@ -21,7 +22,7 @@ from model_store.common.files import write_model
 from model_store.registry.store import Store
 from training.common.keys import are_among
 from training.history.profile import Profile
-from training.history.row_hashes import HashedRows
+from training.history.row_hashes import HashedRows, Run
 from training.history.split import RESERVED, in_reserved_band
 from training.readers.batch import Batch, in_large_tables
 
@@ -29,11 +30,13 @@ _SUMMARY, _IDS, _TEXTS, _FACTS = "history.json", "ids.npy", "sample.arrow", "sam
 _REMEMBERED_ROWS = 10_000_000
 _REMEMBERED_LOGS = 1000
 _KEPT_PROFILES = 14
+_SOUGHT_RUNS = 256
 
 
 class RememberedLog(Stored):
     rows: int
     last_time: float | None = None
+    runs: list[Run] = []
 
 
 class Summary(Stored):
@@ -82,13 +85,34 @@ class History:
     def _ids_by_log(self) -> list[Keys]:
         return np.split(self.ids, np.cumsum([log.rows for log in self.summary.logs]))[:-1]
 
-    def knows(self, rows: HashedRows) -> np.ndarray:
-        """Which rows the lineage has had, its reserved ones included."""
+    def _has_ids(self, rows: HashedRows, logs: np.ndarray) -> np.ndarray:
+        """Among the logs of this mask."""
+        earlier = list(compress(self._ids_by_log(), logs))
         if rows.times is None:
-            found = [rows.shared_with(ids) for ids in self._ids_by_log()]
-            return reduce(np.logical_or, found, np.zeros(len(rows.ids), bool))
+            return reduce(
+                np.logical_or, map(rows.shared_with, earlier), np.zeros(len(rows.ids), bool)
+            )
         forgotten = rows.times <= (self.summary.forgotten_until or -np.inf)
-        return np.asarray(rows.shared_with(self.ids) | forgotten)
+        return np.asarray(rows.shared_with(np.concatenate([self.ids[:0], *earlier])) | forgotten)
+
+    def knows(self, rows: HashedRows) -> np.ndarray:
+        """Which rows the lineage has had, its reserved ones included.
+
+        Files and stretches that come again whole are found first, since that is never chance.
+        """
+        known = np.zeros(len(rows.ids), bool)
+        is_unmatched = np.ones(len(self.summary.logs), bool)
+        runs = 0
+        for at, log in reversed(list(enumerate(self.summary.logs))):
+            if (runs := runs + len(log.runs)) <= _SOUGHT_RUNS:
+                found = rows.rows_of(log.runs)
+                is_unmatched[at] = found.sum() < log.rows
+                known |= found
+        if not known.any():
+            return self._has_ids(rows, is_unmatched)
+        if not known.all():
+            known[~known] = self._has_ids(rows.take(~known), is_unmatched)
+        return known
 
     def sample_batches(self, names: list[str], chosen: np.ndarray) -> Iterator[Batch]:
         """The chosen rows of the sample. A field that came later is missing in them."""
@@ -108,12 +132,12 @@ class History:
 
 
 def remember(
-    earlier: History | None, ids: Keys, last_time: float | None, profiles: list[Profile]
+    earlier: History | None, log: RememberedLog, ids: Keys, profiles: list[Profile]
 ) -> tuple[Summary, Keys]:
     """The summary and the ids with one more log, less the oldest logs if there are too many."""
     summary = earlier.summary.model_copy(deep=True) if earlier else Summary()
     if len(ids):
-        summary.logs.append(RememberedLog(rows=len(ids), last_time=last_time))
+        summary.logs.append(log)
     summary.profiles = profiles[-_KEPT_PROFILES:]
     ids = np.concatenate([earlier.ids, ids]) if earlier else ids
     while len(summary.logs) > 1 and (

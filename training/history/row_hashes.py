@@ -1,18 +1,21 @@
 """Knowing a row again, in any file and format."""
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from model_store.common.compiled import Doubles, Keys
+from model_store.common.compiled import Doubles, Ints, Keys
 from model_store.common.names import fold_name
 from model_store.features.cells.values import AS_CATEGORY, AS_NUMBER, KNOWN, NOT_A_NUMBER
 from training.common.keys import are_among
 from training.readers.batch import Batch
+
+_MOST_RUNS = 32
+_FEWEST_ROWS = 100
 
 
 def _scramble(keys: Keys) -> Keys:
@@ -83,17 +86,26 @@ class Contents(NamedTuple):
         return cls._make(map(np.concatenate, zip(*pieces, strict=True)))
 
 
+class Run(NamedTuple):
+    """Consecutive rows of a log, in any order."""
+
+    rows: int
+    total: int  # Of their scrambled contents
+
+
 @dataclass
 class HashedRows:
     contents: Contents
     times: Doubles | None
+    # The first row of each file after the first
+    file_starts: Sequence[int] = ()
 
     @cached_property
     def hashes(self) -> Keys:
         """These decide the split of a log without times."""
         return row_hashes(self.contents.hashes)
 
-    @property
+    @cached_property
     def timed_contents(self) -> Keys:
         """With the event time mixed in, which need not be a field."""
         if self.times is None:
@@ -111,17 +123,64 @@ class HashedRows:
         return hashlib.sha256(np.sort(self.hashes).data).hexdigest()
 
     @cached_property
-    def _repeat_share(self) -> float:
-        return repeat_share(self.contents.hashes)
+    def _moments(self) -> Ints:
+        """A number for each row's time. Without times, all rows have the same."""
+        if self.times is None:
+            return np.zeros(len(self.ids), np.int64)
+        return np.unique(self.times, return_inverse=True)[1]
+
+    @cached_property
+    def _repeat_shares(self) -> Doubles:
+        """For each moment that has many rows, the share that are copies of another."""
+        sizes = np.bincount(self._moments)
+        if sizes.max() < _FEWEST_ROWS:
+            return np.zeros(len(sizes))
+        is_first = self.ids == _scramble(_scramble(self.timed_contents))
+        return np.where(sizes >= _FEWEST_ROWS, np.bincount(self._moments, ~is_first) / sizes, 0)
+
+    @cached_property
+    def _running_totals(self) -> Keys:
+        return np.cumsum(np.insert(_scramble(self.timed_contents), 0, 0), dtype=np.uint64)
+
+    def runs(self, chosen: np.ndarray) -> list[Run]:
+        """The longest runs of these rows, each within a file unless the files are very many."""
+        cuts = [0, len(chosen), *(np.flatnonzero(np.diff(chosen)) + 1)]
+        if len(self.file_starts) < _MOST_RUNS:
+            cuts += self.file_starts
+        bounds = np.unique(cuts)
+        sizes = np.diff(bounds) * chosen[bounds[:-1]]
+        totals = np.diff(self._running_totals[bounds])
+        longest = np.argsort(-sizes, kind="stable")[:_MOST_RUNS]
+        return [Run(int(sizes[at]), int(totals[at])) for at in longest if sizes[at] >= _FEWEST_ROWS]
+
+    def rows_of(self, runs: Iterable[Run]) -> np.ndarray:
+        """Where these runs come again. It is looked for only if equal rows could be chance."""
+        found = np.zeros(len(self.ids), bool)
+        totals = self._running_totals
+        for rows, total in runs if self._repeat_shares.any() else ():
+            if rows <= len(found):
+                end = 0
+                for start in np.flatnonzero(totals[rows:] - totals[:-rows] == np.uint64(total)):
+                    if start >= end:
+                        end = int(start) + rows
+                        found[start:end] = True
+        return found
 
     def shared_with(self, earlier_ids: Keys) -> np.ndarray:
         """The rows that an earlier log had too.
 
-        Without times, two days can have equal rows by chance, about as often as one log repeats
-        its own. Such rows are new impressions, so only an overlap well beyond that counts.
+        Without times, or with only dates, two logs can have equal rows by chance, about as often as
+        one repeats its own. Such rows are new impressions, so only an overlap beyond that counts.
         """
         found = are_among(self.ids, earlier_ids)
-        if self.times is not None or found.sum() == len(earlier_ids):
-            return found
-        by_chance = 0.01 + 3 * self._repeat_share * max(len(earlier_ids) / len(found), 1)
-        return found if found.mean() > by_chance else np.zeros_like(found)
+        shares = np.bincount(self._moments, found) / np.bincount(self._moments)
+        if self.times is not None:
+            is_real = (shares > 3 * self._repeat_shares) | (shares == 1)
+            return np.asarray(found & is_real[self._moments])
+        by_chance = 0.01 + 3 * self._repeat_shares[0] * max(len(earlier_ids) / len(found), 1)
+        is_whole = found.sum() == len(earlier_ids) and (by_chance < 1 or found.all())
+        return found if is_whole or shares[0] > by_chance else np.zeros_like(found)
+
+    def take(self, rows: np.ndarray) -> "HashedRows":
+        contents = Contents._make(each[rows] for each in self.contents)
+        return HashedRows(contents, None if self.times is None else self.times[rows])

@@ -1,45 +1,74 @@
 """The rows of logs that were held as suspect, so that a later log cannot bring them back in."""
 
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
+from model_store.common.compiled import Doubles, KeyMatrix, Keys
 from model_store.common.errors import UserError
 from model_store.common.files import replacing
 from model_store.registry.paths import created
 from model_store.registry.store import Store
 from training.common.keys import are_among
-from training.history.row_hashes import HashedRows
+from training.history.row_hashes import HashedRows, Run
+
+# A copy in which fewer rows have changed than this share of its clicks has not been mended.
+_STILL_THE_SAME = 0.03
 
 
-def set_aside(store: Store, job_id: str, rows: HashedRows, chosen: np.ndarray) -> None:
+def set_aside(store: Store, job_id: str, rows: HashedRows, chosen: np.ndarray, clicks: int) -> None:
+    """`clicks` is how many of them are clicked, or 0 if changing one row could mend them."""
     times = np.empty(0) if rows.times is None else rows.times[chosen]
+    runs = np.array(rows.runs(chosen), np.uint64).reshape(-1, 2)
     created(store.paths.suspects)
     with replacing(store.paths.suspect(job_id)) as file:
-        np.savez(file, ids=rows.ids[chosen], times=times)
+        np.savez(file, ids=rows.ids[chosen], times=times, runs=runs, clicks=clicks)
+
+
+class _Suspect(NamedTuple):
+    ids: Keys
+    times: Doubles
+    runs: KeyMatrix
+    clicks: int
+
+    @classmethod
+    def load(cls, path: Path) -> "_Suspect":
+        with np.load(path) as arrays:
+            return cls._make(arrays[name] for name in cls._fields)
+
+    def as_it_came(self, rows: HashedRows) -> np.ndarray | None:
+        """Its rows, if the log has all of its files or stretches unchanged."""
+        found = rows.rows_of(map(Run._make, self.runs.tolist()))
+        return found if found.sum() >= len(self.ids) else None
 
 
 def _rows_of_suspect(path: Path, rows: HashedRows, is_feedback: bool) -> np.ndarray | None:
-    """The rows that a log has of a suspect one, if it has all or a stretch of it unchanged.
+    """The rows that a log has of a suspect one, if it has all or a stretch of it much as it was.
 
     A mended copy of a suspect log shares most of its rows, yet none of them is suspect.
     """
-    with np.load(path) as suspect:
-        ids, times = suspect["ids"], suspect["times"]
-    shared = are_among(rows.ids, ids)
+    suspect = _Suspect.load(path)
+    if (whole := suspect.as_it_came(rows)) is not None:
+        return whole
+    ids, times = suspect.ids, suspect.times
+    shared = rows.shared_with(ids)
     if not shared.any():
         return None
     if is_feedback:  # It is never mended, though a slower worker's rows may have been added.
         return shared
+    few = int(_STILL_THE_SAME * suspect.clicks)
+    has_all = shared.sum() >= len(ids) - few
     if rows.times is None or not len(times):
-        return shared if shared.sum() == len(ids) else None
+        return shared if has_all else None
     meanwhile = (rows.times >= times.min()) & (rows.times <= times.max())
+    if has_all and meanwhile.sum() <= shared.sum() + few:
+        return np.asarray(meanwhile)
     first, last = rows.times[shared].min(), rows.times[shared].max()
     # A cut may fall among the rows of one moment.
     between = (times > first) & (times < last)
     is_stretch = between.any() and are_among(ids[between], rows.ids).all()
-    has_no_other = meanwhile.sum() == shared.sum()
-    return shared if has_no_other and (is_stretch or shared.sum() == len(ids)) else None
+    return shared if is_stretch and meanwhile.sum() == shared.sum() else None
 
 
 def find_suspects(store: Store, rows: HashedRows, is_feedback: bool) -> dict[Path, np.ndarray]:
@@ -55,10 +84,11 @@ def held_rows(
     """The rows that a job held, which are all that accepting it approves."""
     path = store.paths.suspect(job_id)
     if path.exists():
-        with np.load(path) as suspect:
-            ids = suspect["ids"]
-        held = are_among(rows.ids, ids)
-        if held.any() if is_feedback else held.sum() == len(ids):
+        suspect = _Suspect.load(path)
+        if (whole := suspect.as_it_came(rows)) is not None:
+            return whole
+        held = are_among(rows.ids, suspect.ids)
+        if held.any() if is_feedback else held.sum() == len(suspect.ids):
             return held
     elif known.all():  # It was held for bringing nothing new.
         return known

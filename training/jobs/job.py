@@ -48,6 +48,8 @@ def _why_held(job_id: str, findings: list[Finding]) -> str:
     causes = "; ".join(finding.message for finding in findings)
     if findings[0].check == "overlap":
         step = "To train on it again, change a setting or set `warm_start` to false"
+    elif all(finding.check == "late" for finding in findings):
+        step = f"To learn it all the same, POST /admin/jobs/{job_id}/accept"
     else:
         step = f"Send it again mended or, if the change is real, POST /admin/jobs/{job_id}/accept"
     return f"The log is held, and nothing was trained: {causes}. {step}."
@@ -112,8 +114,6 @@ class _Retraining:
             job.version = version = trained.publish(store, held=not request.activate)
             job.gate = verdict
         self._hold(version)
-        if plan and plan.accepted_file:
-            plan.accepted_file.unlink(missing_ok=True)
         self._go_live(version, verdict)
 
     def _plan(self, intake: Intake, recipe: Recipe, active: Bundle) -> Plan:
@@ -132,9 +132,11 @@ class _Retraining:
 
     def _hold_log(self, plan: Plan, intake: Intake) -> None:
         if plan.checked is not None and plan.checked.any():
-            set_aside(self._store, self._id, intake.hashed, plan.checked)
+            is_one_row = any(finding.check == "outlier" for finding in plan.check.findings)
+            clicks = 0 if is_one_row else intake.outcomes.take(plan.checked).class_rows[0]
+            set_aside(self._store, self._id, intake.hashed, plan.checked, clicks)
         reason = _why_held(self._id, plan.check.findings)
-        self._notes = []
+        self._notes = ["Sent again as it is, its other rows will be learned."] * plan.has_good_rows
         with self._jobs.editing(self._id) as job:
             job.gate = Verdict(
                 passed=False, reason=reason, compared_with=plan.gate.baseline.version

@@ -4,7 +4,6 @@ import dataclasses
 import math
 from dataclasses import dataclass
 from functools import reduce
-from pathlib import Path
 
 import numpy as np
 
@@ -18,16 +17,20 @@ from model_store.scoring.scorer import Scorer
 from training.data.division import Retrain, split_new_rows
 from training.data.intake import Intake
 from training.data.prepare import rows_learned
-from training.evaluate.data_check import check_log, check_times
+from training.evaluate.data_check import check_log
 from training.evaluate.gate import Gate, LossChange, has_enough, other_outcome, weigh
+from training.evaluate.log_parts import usual_parts
 from training.evaluate.profiling import measure_log
 from training.evaluate.scoring import score_rows, some_of
+from training.evaluate.time_check import check_times
 from training.history.history import History, learned_by
 from training.history.split import RESERVED
 from training.history.suspects import find_suspects, held_rows
 from training.jobs.start import Start, fits_weights_of, trains_alike
 
 _SAME_END_SECONDS = 600
+# The later a part, the more of its ids are new; and the first and last may be stubs.
+_UNLIKE_IN_PARTS = ("unseen", "volume")
 
 
 @dataclass
@@ -39,9 +42,9 @@ class Plan:
     # Why the new version cannot be compared with the active one, if it cannot
     incomparable: str | None = None
     check: DataCheck = dataclasses.field(default_factory=DataCheck)
+    # The new rows that the findings concern, and whether there are others
     checked: np.ndarray | None = None
-    # The record of the suspect log that a person has now accepted
-    accepted_file: Path | None = None
+    has_good_rows: bool = False
 
 
 def why_incomparable(intake: Intake, active: Bundle) -> str | None:
@@ -89,7 +92,7 @@ class Planner:
         )
         plan.unlearned = ~learned_by(active, history, intake.hashed)
         known = self._find_known()
-        retrain.skipped = self._find_suspect(known, plan)
+        retrain.skipped = self._find_suspect(known)
         plan.checked = ~known & ~retrain.skipped
         retrain.profiles = self._history.summary.profiles if self._history else []
         if plan.checked.any():
@@ -115,21 +118,22 @@ class Planner:
             return self._history.knows(hashed)
         return self._nothing | (hashed.fingerprint == self._start.rows_from.manifest.fingerprint)
 
-    def _find_suspect(self, known: np.ndarray, plan: Plan) -> np.ndarray:
+    def _find_suspect(self, known: np.ndarray) -> np.ndarray:
         """The rows of earlier suspect logs. A log with nothing else is checked again instead."""
         if self._accepts:
-            plan.accepted_file = self._store.paths.suspect(self._accepts)
             held = held_rows(
                 self._store, self._accepts, self._intake.hashed, known, self._request.feedback
             )
-            return np.asarray(~held & ~known)
+            if (others := ~held & ~known).any():
+                self._check.notes.append(f"{others.sum():,} rows were not held, and are left out.")
+            return np.asarray(others)
         found = find_suspects(self._store, self._intake.hashed, self._request.feedback)
+        # An accepted log stays on record, so that it is suspect again after a rollback.
+        found = {path: rows for path, rows in found.items() if (rows & ~known).any()}
         suspect = reduce(np.logical_or, found.values(), self._nothing) & ~known
         if self._request.accept and found:
             # Accepting the latest suspect log says nothing of those that it had left out.
-            path, accepted = found.popitem()
-            plan.accepted_file = path
-            suspect &= ~accepted
+            suspect &= ~found.popitem()[1]
         if not suspect.any() or (suspect | known).all():
             return self._nothing
         jobs = ", ".join(path.stem for path in found)
@@ -149,9 +153,28 @@ class Planner:
             self._check.notes.append(f"The log could not be compared with earlier ones: {error}")
             return
         self._check.findings += check_log(measured, retrain.profiles, scorer)
+        self._check_parts(rows, scorer, plan)
         retrain.profiles = [*retrain.profiles, measured.profile]
         if any(finding.check == "click_rate" for finding in self._check.findings):
             retrain.odds_change = math.exp(measured.profile.surprise or 0)
+
+    def _check_parts(self, rows: np.ndarray, scorer: Scorer, plan: Plan) -> None:
+        """In a log that catches up on several days, the good ones would hide a broken one."""
+        intake, findings = self._intake, []
+        suspect = self._nothing.copy()
+        for name, part in usual_parts(intake, rows, self._start.rows_from.manifest.lineage):
+            measured = measure_log(scorer, intake, part, self._recipe.negative_rate)
+            for finding in check_log(measured, plan.retrain.profiles, scorer):
+                if finding.check not in _UNLIKE_IN_PARTS:
+                    finding.message = f"in {name}, {finding.message}"
+                    findings.append(finding)
+                    suspect |= part
+        pooled = {finding.check for finding in self._check.findings}
+        has_good_rows = bool((suspect != rows).any())
+        explains_all = pooled <= {finding.check for finding in findings}
+        if findings and explains_all and (has_good_rows or not pooled):
+            self._check.findings = findings
+            plan.checked, plan.has_good_rows = suspect, has_good_rows
 
     def _name_corrections(self, known: np.ndarray, new: np.ndarray) -> None:
         """If most of a log is known, and the rest lies among it, the rest alone looks broken."""

@@ -9,8 +9,9 @@ import pyarrow.compute as pc
 from pyarrow import types
 
 from model_store.common.compiled import Ints
-from model_store.common.errors import Malformed, TooLarge, UserError, quoted
-from model_store.features.cells.from_arrow import flattened
+from model_store.common.errors import Malformed, TooLarge
+from model_store.features.cells.from_arrow import flattened, is_list
+from model_store.features.cells.values import OBJECT_MARK
 from model_store.features.requests.limits import MAX_RECORD_VALUES, check_count, check_keys
 
 # With each repeated value written out, the columns may come to this much.
@@ -21,7 +22,7 @@ _MOST_BYTES = 128 << 20
 _VALUE_BYTES = 4
 _ITEM_BYTES = 16
 _MOST_RECORD_BYTES = MAX_RECORD_VALUES * _ITEM_BYTES
-_LISTS = pa.ListType | pa.LargeListType | pa.FixedSizeListType
+_OBJECT = chr(OBJECT_MARK)
 
 
 class Columns(NamedTuple):
@@ -51,6 +52,17 @@ def _is_view(kind: pa.DataType) -> bool:
     return bool(types.is_string_view(kind) or types.is_binary_view(kind))
 
 
+def _is_flat(kind: pa.DataType, may_be_list: bool = True) -> bool:
+    """Whether it has single values or lists of them. Any other column holds objects, as in JSON."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return _is_flat(kind.storage_type, may_be_list)
+    if types.is_dictionary(kind):
+        return _is_flat(kind.value_type, may_be_list)
+    if is_list(kind):
+        return may_be_list and _is_flat(kind.value_type, False)
+    return not types.is_nested(kind)
+
+
 def _written_bytes(array: pa.Array, limit: int) -> Ints | int:
     """For each of its values, or for all alike."""
     kind = array.type
@@ -59,15 +71,13 @@ def _written_bytes(array: pa.Array, limit: int) -> Ints | int:
     if types.is_dictionary(kind):
         sizes = _item_bytes(array.dictionary, limit)
         return sizes[array.indices.fill_null(0).to_numpy()] if len(sizes) else _VALUE_BYTES
-    if isinstance(kind, _LISTS):
+    if is_list(kind):
         ends = np.concatenate([[0], np.cumsum(_item_bytes(array.values, limit))])
         if isinstance(kind, pa.FixedSizeListType):
             offsets = np.arange(len(array) + 1) * kind.list_size
         else:
             offsets = array.offsets.to_numpy()
         return np.asarray(np.diff(ends[offsets]) + _VALUE_BYTES)
-    if kind.num_fields:
-        raise UserError(f"A column has the type {quoted(str(kind))}; send single values or lists.")
     if _is_view(kind):  # Each view's 16 bytes begin with its length.
         lengths = np.frombuffer(array.buffers()[1] or b"", "<u4", 4 * len(array))[::4]
         return np.where(array.is_valid(), lengths, 0).astype(np.int64) + _VALUE_BYTES
@@ -88,7 +98,7 @@ def _without_views(kind: pa.DataType) -> pa.DataType:
     if types.is_dictionary(kind):
         values = _without_views(kind.value_type)
         return kind if values == kind.value_type else pa.dictionary(kind.index_type, values)
-    if isinstance(kind, _LISTS):
+    if is_list(kind):
         values = _without_views(kind.value_type)
         return kind if values == kind.value_type else pa.list_(values)
     if _is_view(kind):
@@ -127,7 +137,10 @@ def open_columns(body: bytes, max_records: int) -> Columns:
     try:
         table = flattened(_read_table(body, max_records), check_keys)
         names = table.column_names
-        arrays = [column.combine_chunks() for column in table.columns]
+        arrays = [
+            column.combine_chunks() if _is_flat(column.type) else pa.repeat(_OBJECT, len(table))
+            for column in table.columns
+        ]
         limit = _limit(body, table.num_rows)
         sizes = np.zeros(table.num_rows, np.int64)
         for array in arrays if table.num_rows else ():

@@ -1,6 +1,7 @@
 """Requests as JSON."""
 
 import codecs
+import re
 import secrets
 from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
@@ -35,6 +36,8 @@ from model_store.features.requests.payload import Decoded
 _QUICK_OBJECTS = 1024
 _PIECE_BYTES = 256 << 10
 _FORM = 'The body has the form {"records": [{...}, ...], "context": {...}}.'
+# As JavaScript writes a text that was cut inside an emoji
+_HALF_A_PAIR = re.compile(rb"(?i)\\ud[89ab]..(?!\\ud[c-f])")
 _STAND_IN = b'"%b"' % secrets.token_hex(8).encode()
 _ANY_KEYS = body_decoder(list[dict[str, Any]], dict[str, Any] | None)
 _UNPARSED = body_decoder(msgspec.Raw, msgspec.Raw, msgspec.Raw(b"null"))
@@ -47,7 +50,8 @@ def _decode(decoder: msgspec.json.Decoder[Any], body: bytes) -> Any:
     except msgspec.ValidationError as error:
         raise UserError(f"{str(error)[:200]}. {_FORM}") from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise Malformed(f"The body is not valid UTF-8 JSON: {error}.") from None
+        cause = "it has half of a surrogate pair" if _HALF_A_PAIR.search(body) else error
+        raise Malformed(f"The body is not valid UTF-8 JSON: {cause}.") from None
     except RecursionError:
         raise UserError(TOO_DEEP) from None
 

@@ -20,7 +20,7 @@ from model_store.common.compiled import (
     kernel,
 )
 from model_store.common.names import name_words
-from model_store.features.cells.values import AS_NUMBER, KNOWN, NOT_A_NUMBER, Cells
+from model_store.features.cells.values import AS_NUMBER, KNOWN, MISSING, NOT_A_NUMBER, Cells
 from model_store.features.types.base import Column, EncodingStep, Field, Guess, Place
 from model_store.features.types.category import guess_category
 from model_store.features.types.integers import judge_by_name, judge_by_values
@@ -156,7 +156,7 @@ class NumberField(KnottedField):
             are_prices = sample.matching(r",\d\d$").any() and sample.share(known) < 0.5
             is_list = find_syntax(sample) and not are_prices
             return None if is_list else Guess(Column(type="number"), "numbers")
-        if strays.any() and find_syntax(sample):
+        if (status > MISSING).any() and find_syntax(sample):
             return None
         words = strays.sum()
         few_words = words <= 3 and sample.share(strays) < 0.5 and known.sum() > 3 * words

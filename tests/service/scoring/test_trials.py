@@ -2,8 +2,10 @@ import asyncio
 from contextlib import suppress
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
+from harness import traffic
 from harness.processes import wait_for
 from harness.server import Server
 from model_store.common.failures import Failures
@@ -73,3 +75,24 @@ def test_a_shadow_is_shed_while_requests_wait():
         return tally.counters
 
     assert asyncio.run(compare_while_busy()) == {("comparisons", "shed"): 2000}
+
+
+def test_arrow_sticks_to_the_version_that_json_does(rich_store):
+    with Server(rich_store.root) as server:
+        canary = {"version": "v2", "share": 0.5, "sticky_field": "history"}
+        assert server.admin.put("/canary", json=canary).status_code == 422
+        server.admin.put("/canary", json=canary | {"sticky_field": "price"}).raise_for_status()
+        headers = {
+            "content-type": "application/vnd.apache.arrow.stream",
+            "accept": "application/json",
+        }
+        versions = set()
+        for at, record in enumerate(traffic.plain_records(30)):
+            table = pa.Table.from_pylist([record := record | {"price": at, "odd": {"a": [{}]}}])
+            sink = pa.BufferOutputStream()
+            with pa.ipc.new_stream(sink, table.schema) as writer:
+                writer.write(table)
+            reply = server.client.post("/predict", content=bytes(sink.getvalue()), headers=headers)
+            assert reply.json()["version"] == server.predict([record])["version"]
+            versions.add(reply.json()["version"])
+        assert versions == {"v1", "v2"}

@@ -172,12 +172,15 @@ def test_no_weekday_marks_the_sample_of_a_first_day(
     assert len(seen) == weekdays
 
 
-def test_a_large_log_replays_less_of_the_sample_and_keeps_all_of_it(daily, tmp_path, capsys):
+def test_a_large_log_replays_less_of_the_sample_and_keeps_all_of_it(
+    daily, tmp_path, capsys, monkeypatch
+):
+    monkeypatch.setattr("training.data.division.FEWEST_REPLAYED", 1000)
     daily.store = Store(tmp_path / "new")
     daily.send(0, model="fm", replay_rows=10_000)
     job = daily.send(daily.table(1, 20_000))
     replayed = re.findall(r"([\d,]+) replayed", capsys.readouterr().err)[-1]
-    # A tenth of the sample, and the rows that the last version held out.
+    # The fewest, and the rows that the last version held out.
     assert 1000 < int(replayed.replace(",", "")) < 2200
     facts = History.of(daily.store, daily.store.bundle(job.version)).facts
     assert (facts.log_numbers == 1).sum() > 2500

@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks.common import days
 from model_store.common.errors import Conflict
-from model_store.registry.jobs import Jobs
+from model_store.registry.jobs import Jobs, RetrainRequest
 from model_store.registry.rollout import Rollout
 from model_store.registry.store import Store
 from tests.helpers import ctrserve, evaluate, run_queued, write_parquet
@@ -266,3 +266,63 @@ def test_daily_logs_with_only_a_date_are_ordered_by_it(daily, tmp_path):
     daily.send(dated(0), model="fm")
     assert not daily.send(dated(2)).is_suspect
     assert checks(daily.send(dated(1))) == [("late", None)]
+
+
+def coarse(daily, seed, date):
+    """So few fields that most rows come again by chance."""
+    table = daily.table(seed, 4000).select(["category", "country", "click"])
+    return table if date is None else table.append_column("date", [[f"2024-03-{date:02}"] * 4000])
+
+
+def with_clicks_lost(table, share):
+    kept = np.random.default_rng(0).random(len(table)) > share
+    return days.replaced(table, "click", table["click"].to_numpy() * kept)
+
+
+def send_all(daily, **settings):
+    job = Jobs(daily.store).submit(RetrainRequest(files=["d*"], **settings))
+    return run_queued(daily.store, job, daily.folder)
+
+
+@pytest.mark.parametrize("has_dates", [False, True])
+def test_rows_that_repeat_by_chance_are_neither_dropped_nor_let_back_in(daily, tmp_path, has_dates):
+    daily.store = Store(tmp_path / "coarse")
+    tables = [coarse(daily, seed, 1 + seed // 2 if has_dates else None) for seed in range(5)]
+    for at in range(3):
+        job = daily.send(tables[at], f"d{at}", model="lr")
+    assert daily.rows_learned(job.version) == 12_000
+    assert daily.send(with_clicks_lost(tables[3], 0.8), "d3").is_suspect
+    write_parquet(daily.folder / "d4", tables[4])
+    job = send_all(daily)
+    assert "4,000 rows are left out" in job.reason
+    assert daily.rows_learned(job.version) == 16_000
+
+
+def test_a_broken_day_among_good_ones_is_set_aside_alone(daily):
+    for day in range(1, 5):
+        table = damaged(daily, "labels shuffled", day) if day == 2 else daily.table(day)
+        write_parquet(daily.folder / f"d{day}", table)
+    job = send_all(daily)
+    assert checks(job) == [("signal", None)]
+    assert "in its rows from 2023-11-17 00:00" in job.reason
+    assert daily.rows_learned(send_all(daily).version) == 4 * 8000
+
+
+def test_one_late_click_does_not_mend_a_log_and_a_rollback_undoes_an_accept(daily):
+    table = with_clicks_lost(daily.table(1), 0.6)
+    held = daily.send(table, "d1")
+    accepted = run_queued(daily.store, Jobs(daily.store).accept(held.job_id), daily.folder)
+    Rollout(daily.store, "test").activate(accepted.version)
+    Rollout(daily.store, "test").rollback()
+    labels = table["click"].to_numpy().copy()
+    labels[np.argmin(labels)] = 1
+    write_parquet(daily.folder / "d1", days.replaced(table, "click", labels))
+    write_parquet(daily.folder / "d2", daily.table(2))
+    assert daily.rows_learned(send_all(daily).version) == 2 * 8000
+
+
+def test_hours_with_a_wrong_year_are_held(daily):
+    table = daily.table(1)
+    seconds = table["timestamp"].to_numpy() + (np.arange(8000) > 6000) * 365 * days.DAY
+    assert checks(daily.send(days.replaced(table, "timestamp", seconds))) == [("gap", None)]
+    assert checks(daily.send(1)) == []

@@ -118,7 +118,8 @@ def test_a_log_with_its_own_label_keeps_its_lists(tmp_path):
 
 def test_minds_behaviours_need_no_header(tmp_path):
     lines = [
-        f"{n}\tU{n % 9}\t11/{13 + n // 99}/2019 9:{n % 60:02}:58 AM\tN{n % 7} N{n % 11}\tN{n % 5}-{n % 2} N8-0\n"
+        f"{n}\tU{n % 9}\t11/{13 + n // 99}/2019 9:{n % 60:02}:58 AM\t"
+        f"N{n % 7} N{n % 11}\tN{n % 5}-{n % 2} N8-0\n"
         for n in range(297)
     ]
     found = inspected(written(tmp_path / "behaviors.tsv", "".join(lines)))

@@ -2,7 +2,7 @@
 
 from model_store.common.errors import UserError, quoted
 from model_store.common.names import declared_type
-from model_store.features.cells.values import OBJECT_MARK
+from model_store.features.cells.values import ARRAY_MARK, OBJECT_MARK
 from model_store.features.types.base import Column, Guess
 from model_store.features.types.boolean import BooleanField
 from model_store.features.types.category import CategoryField, guess_category
@@ -14,7 +14,8 @@ from model_store.features.types.vector import VectorField
 from training.readers.sparse import QUERY
 
 # The first that recognises the column decides.
-_INFERRED = (BooleanField, TimeField, NumberField, VectorField, ListField)
+_SEQUENCES = (VectorField, ListField)
+_ANY = (BooleanField, TimeField, NumberField, *_SEQUENCES)
 # From twelve digits on, a spreadsheet shows a number as 4.10001E+12, and saves it so.
 _ROUNDED_ID = r"^\d(\.\d{1,9}[Ee]|E)\+(1[1-9]|[2-9]\d)$"
 
@@ -40,7 +41,8 @@ def guess_type(sample: Sample, is_number: bool = False) -> Guess:
         return Guess(None, "a query's id")
     if kind := "float" if is_number else declared_type(sample.name):
         return _as_declared(kind, sample)
-    guesses = (field_type.infer(sample) for field_type in _INFERRED)
+    holds_arrays = sample.matching(f"^{chr(ARRAY_MARK)}").any()
+    guesses = (kind.infer(sample) for kind in (_SEQUENCES if holds_arrays else _ANY))
     return next(filter(None, guesses), None) or CategoryField.infer(sample)
 
 
