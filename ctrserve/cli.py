@@ -41,6 +41,7 @@ def main() -> None:
     try:
         _refuse_unknown_variables()
         commands()
-    except (UserError, OSError) as error:
-        click.echo(f"Error: {error}", err=True)
+    except (UserError, OSError, MemoryError) as error:
+        cause = "Memory ran out." if isinstance(error, MemoryError) else error
+        click.echo(f"Error: {cause}", err=True)
         sys.exit(2)

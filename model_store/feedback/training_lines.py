@@ -1,14 +1,24 @@
 """The joined log as JSON Lines to train on: no scores, and nothing that a reader would refuse."""
 
-from collections.abc import Collection, Iterator
+import math
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from model_store.common.input_files import MAX_JSON_LINE_BYTES
-from model_store.common.names import JOINED_LABEL, JOINED_NAMES, JOINED_REQUEST, JOINED_TIME
+from model_store.common.names import (
+    JOINED_LABEL,
+    JOINED_NAMES,
+    JOINED_REQUEST,
+    JOINED_TIME,
+    fold_name,
+)
+from model_store.features.cells.dressed_numbers import plain_number
 from model_store.features.requests.limits import MAX_KEYS
 from model_store.features.respelling import Nesting
+from model_store.features.types.base import Field
 from model_store.feedback.joined import RECORD_COLUMNS, has_values, merged_records, read_joined
 from model_store.registry.paths import StorePaths
 
@@ -29,6 +39,14 @@ def _line(row: dict[str, Any]) -> bytes:
     return line + b"\n"
 
 
+def _make_plain(members: dict[str, tuple[str, Any]], field: Field) -> None:
+    key, value = members.get(fold_name(field.name), ("", None))
+    if field.decimal and isinstance(value, str):
+        with suppress(ValueError):
+            if math.isfinite(number := float(plain_number(value, field.decimal))):
+                members[fold_name(key)] = key, number
+
+
 def training_lines(
     paths: StorePaths,
     since: float = 0,
@@ -36,14 +54,17 @@ def training_lines(
     *,
     other_keys: bool = True,
     required: Collection[str] = (),
+    fields: Iterable[Field] = (),
 ) -> Iterator[bytes]:
     """In chunks. Names are folded; rows that lack a `required` one are left out.
 
     Beside `keys`, the others are kept in order of first use, for as long as there is room.
+    Numbers that were sent as text in the style of one of `fields` become plain.
     """
     kept = set(keys)
     nesting = Nesting(keys)
     room = MAX_KEYS - len(JOINED_NAMES) if other_keys else 0
+    styled = [field for field in fields if field.decimal and field.type == "number"]
     chunk = bytearray()
     for table in read_joined(paths, since, [*RECORD_COLUMNS, "clicked", "time"]):
         added = (table[name].to_pylist() for name in ("clicked", "time", "request_id"))
@@ -55,6 +76,8 @@ def training_lines(
                 kept.update(
                     [name for name in members if name and name not in kept][: room - len(kept)]
                 )
+            for field in styled:
+                _make_plain(members, field)
             row = dict([member for name, member in members.items() if name in kept])
             row |= {JOINED_LABEL: int(clicked), JOINED_TIME: time}
             if other_keys or JOINED_REQUEST in kept:

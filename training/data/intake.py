@@ -165,8 +165,7 @@ def take_in_new(
     for note in intake.notes:
         say(note)
     intake.notes[:0] = reading.notes
-    known = {field.name for field in reading.schema.fields} if reading.schema else set()
-    intake.outcome_columns = find_outcome_columns(log, schema, intake.outcomes, known)
+    intake.outcome_columns = find_outcome_columns(log, schema, intake.outcomes, reading)
     return intake
 
 

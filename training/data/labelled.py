@@ -20,6 +20,8 @@ from training.readers.label_names import find_label
 from training.readers.reading import Reading
 
 _DASHES = ("-", "--")
+# What databases and languages write for a time that never came
+_NEVER = r"^\s*(NaT|(0000-00-00|0001-01-01|1900-01-01|1969-12-31|1970-01-01|9999-12-31).*)\s*$"
 _SMALLEST_EPOCH = 1e8
 
 
@@ -64,7 +66,9 @@ class _Labels:
         is_blank = (status == MISSING) | (status == LEFT_OUT) | (numbers == 0)
         is_time = numbers >= _SMALLEST_EPOCH
         if (status == NOT_A_NUMBER).any():
-            is_time |= matching(batch.column(self._name), r"^\s*\d+[-/.]\w+[-/.]\d+")
+            column = batch.column(self._name)
+            is_blank |= matching(column, _NEVER)
+            is_time |= matching(column, r"^\s*\d+[-/.]\w+[-/.]\d+") & ~is_blank
         if self._are_times is None:
             is_likely = is_time.any() or is_named_like_a_time(self._name)
             self._are_times = bool(is_likely and (is_time | is_blank).all())

@@ -134,7 +134,8 @@ class Gate:
     ) -> str | None:
         """Why the candidate cannot be called better, although it is not clearly worse."""
         if not has_enough(evidence, self.settings):
-            return f"under {self.settings.min_clicks} rows with a click, or without, are too few"
+            fewest = self.settings.min_clicks
+            return f"under {fewest} rows with a click, or without, are too few to tell"
         if LossChange.of(evidence).high > self.settings.margin:
             return f"the rows are too few to rule out a rise of {self.settings.margin:.2%}"
         if LossChange.of(own).low > 0:

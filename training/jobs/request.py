@@ -48,10 +48,12 @@ def _write_feedback(
     required = set(map(fold_name, recipe.training_only))
     keys |= required
     since = time.time() - request.last_seconds if request.last_seconds else 0
+    fields = store.bundle().schema.fields if store.state().serving.active else []
+    lines = training_lines(
+        store.paths, since, keys, other_keys=not base, required=required, fields=fields
+    )
     with path.open("wb") as file:
-        file.writelines(
-            training_lines(store.paths, since, keys, other_keys=not base, required=required)
-        )
+        file.writelines(lines)
     if not path.stat().st_size and required and any(read_joined(store.paths, since, ["time"])):
         names = " and ".join(map(quoted, sorted(required)))
         raise UserError(

@@ -112,6 +112,7 @@ def _read_blocks(source: Source, layout: Layout) -> Iterator[pa.Table]:
         pyarrow.csv.ParseOptions(
             delimiter=layout.delimiter,
             quote_char='"' if layout.has_quotes else False,
+            escape_char=layout.escape or False,
             newlines_in_values=layout.has_quotes,
             invalid_row_handler=skip_if_blank,
         ),

@@ -26,6 +26,8 @@ Row = list[str]
 class Layout:
     delimiter: str
     has_quotes: bool
+    # Spark writes a quote inside a value as \", and others as "".
+    escape: str | None = None
     names: list[str] = field(default_factory=list)
     lines_before_data: int = 0
 
@@ -34,6 +36,7 @@ class Layout:
         reader = csv.reader(
             lines,
             delimiter=self.delimiter,
+            escapechar=self.escape,
             quoting=csv.QUOTE_MINIMAL if self.has_quotes else csv.QUOTE_NONE,
         )
         first = 0
@@ -48,6 +51,9 @@ def _cut_head(head: str, has_quotes: bool) -> tuple[Layout, int, list[tuple[Row,
     candidates = []
     for delimiter in ",\t;|" + _HIVE:
         layout = Layout(delimiter, has_quotes and delimiter != _HIVE)
+        escaped = rf'(?m)(^|{re.escape(delimiter)})"[^"\n]*\\"[^"\r\n{re.escape(delimiter)}]'
+        if layout.has_quotes and '\\"' in head and re.search(escaped, head):
+            layout.escape = "\\"
         rows = list(islice(layout.rows(io.StringIO(head, newline="")), _HEAD_ROWS))
         for width, count in Counter(len(row) for row, _ in reversed(rows)).most_common(1):
             # No text holds a Ctrl-A by chance.
@@ -124,6 +130,8 @@ def find_layout(source: Source, head: str) -> Layout:
                 _refuse_headless(source, row, rows[place][1].stop)
             place -= 1  # A header after all, though of the wrong width.
         row, lines = rows[place]
+        if len(row) == width - 1 and [each[0] for each, _ in rows[place + 1 :][:2]] == ["1", "2"]:
+            row = ["", *row]  # R names no column of row numbers.
         layout.names = [cell.strip() or f"column {at}" for at, cell in enumerate(row, 1)]
         layout.lines_before_data = lines.stop
     reading.header = layout.names

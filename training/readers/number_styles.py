@@ -96,33 +96,35 @@ class NumberStyles:
         is_sequence = isinstance(how, Column) and how.type in ("list", "vector", "time")
         return is_sequence or not self._is_continental or values.has(f"[{SYMBOLS} ]")
 
-    def _choose(self, batch: Batch, name: str, values: _Values) -> DecimalMark:
-        """The surest evidence first."""
+    def _choose(self, name: str, values: _Values) -> DecimalMark | None:
+        """The surest evidence first. None if it is in doubt."""
         if len(values.decimals) == 1:
             return values.decimals[0]
-        if not values.has("[.,]"):
-            return self._given(name) or "."
-        if given := self._given(name):
-            return given
+        if (given := self._given(name)) or not values.has("[.,]"):
+            return given or "."
         if name in self._counts and not matching(values.others, r"\.000 *$").all():
             return values.thousands_reading
-        if self._seen:
-            return "," if "," in self._seen else "."
-        if self._reading.schema and self._reading.column(name):
-            return self._reading.decimals.get(fold_name(name), ".")
-        if earlier := self._reading.decimals.get(fold_name(name)):
-            return earlier
-        if not self._is_continental:
+        # A decimal comma is a sure sign. A dot may be a version's, or a latitude's.
+        if stored := self._reading.decimals.get(fold_name(name)):
+            return None if stored == "." and "," in self._seen else stored
+        if "," in self._seen:
+            return ","
+        if not self._is_continental or (self._reading.schema and not values.has(",")):
             return "."
         if values.has_small_integers:
             return values.thousands_reading
-        if self._reading.schema or values.has(","):
-            return "," if values.has(",") else "."
+        return "." if self._seen else "," if values.has(",") else None
+
+    def _decide(self, batch: Batch, name: str, values: _Values) -> DecimalMark | None:
+        if self._is_left_alone(name, values):
+            return None
+        if decimal := self._choose(name, values):
+            return decimal
         text = values.others[0].as_py()
         raise batch.error(
             batch.column(name).index(text).as_py(),
-            f"in column {quoted(name)}, the dot of {quoted(text)} could part thousands or "
-            "decimals. Give --decimal , for the first, or --decimal . for the second",
+            f"in column {quoted(name)}, the mark in {quoted(text)} could part thousands or "
+            'decimals. Name the decimal mark with --decimal "," or --decimal "."',
         )
 
     def _settle(self, batch: Batch, names: list[str]) -> None:
@@ -137,8 +139,7 @@ class NumberStyles:
             if len(values.decimals) == 1 and (self._is_continental or not values.could_be_lists):
                 self._seen.update(values.decimals)
         for name, values in found.items():
-            is_left = self._is_left_alone(name, values)
-            self._settled[name] = None if is_left else self._choose(batch, name, values)
+            self._settled[name] = self._decide(batch, name, values)
 
     def _undressed(self, batch: Batch, name: str, decimal: DecimalMark) -> Batch:
         column = batch.column(name)

@@ -1,5 +1,6 @@
 """What is known of a log before its files are read, and what reading them finds out."""
 
+from array import array
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -50,6 +51,8 @@ class Reading:
         # The latest file's column names, for a part that has none
         self.header = recipe.header
         self.sparse_layout: SparseLayout | None = None
+        # In a log with a row for each request, how many rows each has become
+        self.request_sizes = array("i")
         self._counts: Counter[str] = Counter()
         self._skipped_files: list[str] = []
         self._spellings: dict[str, str] = {}

@@ -28,8 +28,10 @@ from training.readers.batch import Batch
 from training.readers.source import MAX_LINE_BYTES, Source
 
 _BATCH_ROWS = 1 << 16
+_MOST_VALUES = 1 << 20
 _MOST_MEMBERS = 100
 _NOT_JSON = {"NaN": None, "Infinity": "inf", "-Infinity": "-inf"}
+_STRING = re.compile(r'"[^"\\]*+(?:\\.[^"\\]*+)*+"?')
 _BETWEEN_RECORDS = re.compile(r"[\s,\[\]]*")
 _decode = msgspec.json.Decoder(Record).decode
 
@@ -118,7 +120,14 @@ def parse_lines(
             yield record, number, len(line)
 
 
+def _check_values(text: str) -> None:
+    """Decoded, each list or object takes twenty times its brackets."""
+    if len(text) > MAX_LINE_BYTES and sum(map(_STRING.sub("", text).count, "[{,")) > _MOST_VALUES:
+        raise ValueError(f"it has more than the limit of {_MOST_VALUES:,} values")
+
+
 def _parse_json(line: str) -> Record:
+    _check_values(line)
     try:
         return _decode(line)
     except msgspec.DecodeError:
@@ -140,6 +149,10 @@ def _parse_document(source: Source) -> Iterator[tuple[Record, int, int]]:
             if (size := size + len(more)) > source.most_bytes:
                 source.refuse_size()
             end = 0
+            if waiting.count("[") + waiting.count("{") > 2 * _MOST_VALUES:
+                raise UserError(
+                    f"{source.path}: record {number + 1} has too many lists or objects."
+                )
             try:
                 while (start := _after_separators(waiting, end)) < len(waiting):
                     record, end = decode(waiting, start)

@@ -120,7 +120,9 @@ def _expanded(batch: Batch, columns: _Columns, reading: Reading) -> Iterator[Bat
         added[columns.item] = pc.replace_substring_regex(shown.texts, _LABELLED_ITEM, r"\1")
         added[_LABEL] = pc.utf8_slice_codeunits(shown.texts, -1)
     reading.count("Rows of requests, each made into a row for each shown item", len(batch))
-    reading.count("Requests skipped as showing nothing", len(batch) - len(np.unique(shown.rows)))
+    sizes = np.unique(shown.rows, return_counts=True)[1]
+    reading.request_sizes.extend(sizes.tolist())
+    reading.count("Requests skipped as showing nothing", len(batch) - len(sizes))
     others = batch.table.drop_columns([n for n in columns[:2] if n and batch.has(n)])
     shared = replace(batch, table=others)
     step = max(_BATCH_BYTES * len(batch) // max(others.nbytes, 1), 1)

@@ -8,6 +8,7 @@ from training.readers.reading import Reading
 
 # Not a campaign that is named "Total Gym".
 _TOTAL = r"(?i)^\s*(grand |sub)?(totals?|totale|totaal|gesamt|summe|итого|合計|总计)\s*($|:|[-—] )"
+_PERHAPS_TOTAL = r"(?i)^\s*(total|all|sum|results)\b"
 _NAMELESS = r"^\s*-*\s*$"
 _ROUNDING = 0.98
 _NEAR_AN_END = 5
@@ -32,8 +33,10 @@ class Totals:
         for position in np.unique(firsts):
             is_total |= (firsts == position) & matching(columns[position], _TOTAL)
         numbers = np.nan_to_num(batch.cells([self._impressions]).read(AS_NUMBER).numbers[:, 0])
-        is_nameless = is_empty[0] & ~is_total
+        is_nameless = (is_empty[0] | matching(columns[0], _PERHAPS_TOTAL)) & ~is_total
+        # Of such rows only the largest can be the sum of all the others.
         is_nameless[_NEAR_AN_END:-_NEAR_AN_END] = False
+        is_nameless &= numbers == numbers[~is_total].max(initial=0)
         is_named = ~is_nameless & ~is_total
         self._sum += numbers[is_named].sum()
         if self._sum > numbers[is_named].max(initial=0):

@@ -14,7 +14,7 @@ _OTHER_GROUP_MARKS = _SPACES + "'\N{RIGHT SINGLE QUOTATION MARK}"
 _MINUS = "\N{MINUS SIGN}"
 SYMBOLS = f"%{_CURRENCIES}{_MINUS}"
 # A number that has none of these, bar the decimal point, is plain.
-DRESSINGS = f",{SYMBOLS}{_OTHER_GROUP_MARKS}"
+DRESSINGS = f",({SYMBOLS}{_OTHER_GROUP_MARKS}"
 
 
 def _pattern(decimal: str, group: str) -> str:
@@ -23,11 +23,12 @@ def _pattern(decimal: str, group: str) -> str:
     digits = f"(?:[0-9]+|{grouped})(?:[{decimal}][0-9]+)?"
     before = f"{sign}(?:[{_CURRENCIES}][{_SPACES}]?{sign})?"
     after = f"(?:[eE][+-]?[0-9]+|[{_SPACES}]?[%{_CURRENCIES}])?"
-    return f"^ *{before}{digits}{after} *$"
+    number = f"{before}{digits}{after}"
+    return rf"^ *(?:{number}|\({number}\)) *$"  # Accountants put a loss in brackets.
 
 
 PATTERNS: dict[DecimalMark, str] = {".": _pattern(".", ","), ",": _pattern(",", ".")}
-_SIGNS = [(_MINUS, "-"), ("%", "e-2")]
+_SIGNS = [(f"[({_MINUS}]", "-"), (r"\)", ""), ("%", "e-2")]
 # What to replace, in turn, in a text that matches its pattern
 UNDRESSING: dict[DecimalMark, list[tuple[str, str]]] = {
     ".": [(f"[,{_CURRENCIES}{_OTHER_GROUP_MARKS}]", ""), *_SIGNS],

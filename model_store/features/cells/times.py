@@ -1,8 +1,10 @@
 """Times, in any usual spelling, to epoch seconds. A time without a zone is in UTC."""
 
+import re
 from datetime import UTC, datetime
 from functools import lru_cache
 from typing import Literal
+from zoneinfo import ZoneInfo
 
 import numpy as np
 from dateutil import parser
@@ -15,13 +17,17 @@ from model_store.features.cells.values import (
     MISSING,
     NOT_A_NUMBER,
     NOT_A_TIME,
+    WRONG_ORDER,
     WRONG_UNIT,
     Cells,
 )
 
 TimeFormat = Literal["day-first", "month-first", "yymmddhh", "yyyymmdd"]
-# "days" are a spreadsheet's. With "any", a number's size tells its unit, as it can from 1973 on.
-TimeUnit = Literal["seconds", "milliseconds", "microseconds", "nanoseconds", "days", "any"]
+# "days" are a spreadsheet's. "digits" are yyyymmddhh, perhaps with minutes, seconds and more.
+# With "any", a number's size tells its unit, as it can from 1973 on.
+TimeUnit = Literal[
+    "seconds", "milliseconds", "microseconds", "nanoseconds", "days", "digits", "any"
+]
 PER_SECOND: dict[TimeUnit, float] = {
     "seconds": 1,
     "milliseconds": 1e3,
@@ -37,6 +43,17 @@ _LARGEST_SECONDS = 1e11
 _SHORT = 1e8  # Eight digits or fewer
 _LONGEST_TEXT = 64
 _SPREADSHEET_DAYS_TO_1970 = 25569
+
+
+_DAY_AND_MONTH = re.compile(r"(\d\d?)[-/. ](\d\d?)[-/. ]")
+_MONTH_PLACES: dict[TimeFormat | None, int] = {"month-first": 1, "day-first": 2}
+_NAMED_ZONE = re.compile(r"([^A-Za-z]*T?[\d:.]+) ([A-Z]\w+(?:/[\w-]+)+)")
+_RESPELLINGS = [
+    (re.compile(r"\[[\w/+-]+\]$"), ""),  # Java names the zone after the offset.
+    (re.compile(r"(?<= [+-]\d{4}) [A-Z]+$"), ""),  # So does Go.
+    (re.compile(r"(?<=/\d{4}):(?=\d\d:)"), " "),  # Web servers
+    (re.compile(r" (\d\d)\.(\d\d)\.(\d\d)(?=(\.\d+)? [AP]M)"), r" \1:\2:\3"),  # Oracle
+]
 
 
 def _zone(name: str | None, offset: int | None) -> int:
@@ -64,16 +81,28 @@ def _parse_spelt_out(text: str, format: TimeFormat | None) -> tuple[float, int]:
     return _seconds(time), KNOWN
 
 
+def _parse_other(text: str, format: TimeFormat | None, is_strict: bool) -> tuple[float, int]:
+    found = _DAY_AND_MONTH.match(text)
+    if is_strict and found and format in _MONTH_PLACES and int(found[_MONTH_PLACES[format]]) > 12:
+        return np.nan, WRONG_ORDER
+    if found := _NAMED_ZONE.fullmatch(text):
+        local = datetime.fromisoformat(found[1]).replace(tzinfo=ZoneInfo(found[2]))
+        return local.timestamp(), KNOWN
+    for pattern, replacement in _RESPELLINGS:
+        text = pattern.sub(replacement, text)
+    return _parse_spelt_out(text, format)
+
+
 @lru_cache(maxsize=1 << 16)
-def _parse(text: str, format: TimeFormat | None) -> tuple[float, int]:
+def _parse(text: str, format: TimeFormat | None, is_strict: bool = False) -> tuple[float, int]:
     try:
         if format in _COMPACT and len(text) == 8:
             return _seconds(datetime.strptime(text, _COMPACT[format])), KNOWN
         try:
             return _seconds(datetime.fromisoformat(text)), KNOWN
         except ValueError:
-            return _parse_spelt_out(text, format)
-    except (ValueError, ArithmeticError):
+            return _parse_other(text, format, is_strict)
+    except (ValueError, ArithmeticError, LookupError, OSError):
         return np.nan, NOT_A_TIME
 
 
@@ -111,9 +140,26 @@ def _read_by_size(
         status[np.abs(numbers) >= _LARGEST_SECONDS] = NOT_A_TIME
 
 
+def from_digits(numbers: Doubles) -> Doubles:
+    """Infinite where they are no such time."""
+    with np.errstate(all="ignore"):
+        whole = np.round(numbers * 10 ** (13 - np.floor(np.log10(numbers))), 3)
+    is_time = (numbers >= 1e9) & (whole >= 19e12) & (whole < 21e12)
+    whole = np.where(is_time, whole, 0).astype(np.int64)
+    month, day, hour, minute, second = (whole // 100**place % 100 for place in range(4, -1, -1))
+    is_time &= (month >= 1) & (month <= 12) & (day >= 1) & (day <= 31) & (hour < 24) & (minute < 60)
+    months = (whole // 10**10 - 1970) * 12 + month - 1
+    days = months.astype("datetime64[M]").astype("datetime64[D]").astype(np.int64) + day - 1
+    seconds = ((days * 24 + hour) * 60 + minute) * 60 + second
+    return np.where(is_time, seconds, np.where(np.isnan(numbers), np.nan, np.inf))
+
+
 def _read_in_unit(numbers: Doubles, status: Bytes, unit: TimeUnit) -> None:
     with np.errstate(over="ignore"):
-        numbers[:] = _from_days(numbers) if unit == "days" else numbers / PER_SECOND[unit]
+        if unit == "digits":
+            numbers[:] = from_digits(numbers)
+        else:
+            numbers[:] = _from_days(numbers) if unit == "days" else numbers / PER_SECOND[unit]
     status[np.abs(numbers) >= _YEAR_10000] = WRONG_UNIT
 
 
@@ -133,7 +179,8 @@ def read_times(
 ) -> None:
     """Turn a column that was read as numbers into epoch seconds, in place.
 
-    Bundles of release 0.1.0 have no unit. That is "any", with small numbers as seconds.
+    Bundles of release 0.1.0 have no unit. That is "any", with small numbers as seconds, and
+    a month past 12 as the day.
     """
     if unit in (None, "any"):
         _read_by_size(numbers, status, format, unit)
@@ -144,5 +191,6 @@ def read_times(
         spans = zip(cells.starts[rows, column].tolist(), cells.ends[rows, column].tolist())  # noqa: B905
         data = cells.data.data
         texts = (str(data[start:end], "utf-8").strip() for start, end in spans)
-        parsed = [_parse(text if len(text) <= _LONGEST_TEXT else "", format) for text in texts]
+        short = (text if len(text) <= _LONGEST_TEXT else "" for text in texts)
+        parsed = [_parse(text, format, unit is not None) for text in short]
         numbers[rows], status[rows] = np.array(parsed).T

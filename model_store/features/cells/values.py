@@ -32,7 +32,7 @@ AS_CATEGORY, AS_NUMBER, AS_BOOLEAN, AS_SEQUENCE = range(4)
 # How a cell was read. From LEFT_OUT on, the record cannot be scored.
 KNOWN, MISSING, UNSEEN, LEFT_OUT, NESTED, REPEATED, LOSSY_ID, TOO_LONG = range(8)
 NOT_A_NUMBER, NOT_A_BOOLEAN, NOT_A_TIME, AMBIGUOUS_DATE, NOT_A_VECTOR, NOT_TEXT = range(8, 14)
-WRONG_UNIT = 14
+WRONG_UNIT, WRONG_ORDER = range(14, 16)
 PROBLEMS = {
     LEFT_OUT: "was left out (send null if it is unknown)",
     NESTED: "holds a list or an object, where a single value is expected",
@@ -48,6 +48,7 @@ PROBLEMS = {
     '"day-first" or "month-first" for this column',
     WRONG_UNIT: "is no likely time in the unit that the column was trained with; use that unit, or "
     "ISO 8601",
+    WRONG_ORDER: "has its day and month in the other order than the column was trained with",
     NOT_A_VECTOR: "is not a vector of finite numbers of the trained length",
     NOT_TEXT: "has an item with half of a surrogate pair, which is not text",
 }

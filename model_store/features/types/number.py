@@ -167,6 +167,8 @@ class NumberField(KnottedField):
             return guess_category(sample, "codes with leading zeros")
         if _VERSION_WORDS.intersection(name_words(sample.name)[-1:]):
             return guess_category(sample, "named like a version")
+        if name_words(sample.name)[-1:] == ["id"]:
+            return guess_category(sample, "named like an id")
         values = numbers[known & np.isfinite(numbers)]
         if (values != np.round(values)).any():
             return Guess(Column(type="number"), "fractions")

@@ -12,6 +12,7 @@ from model_store.features.cells.times import (
     YEAR_2200,
     TimeFormat,
     TimeUnit,
+    from_digits,
     read_times,
 )
 from model_store.features.cells.values import AMBIGUOUS_DATE, AS_NUMBER, KNOWN, Cells, Readings
@@ -22,7 +23,10 @@ if TYPE_CHECKING:
 
 _DATE_WORDS = {"date", "datetime", "timestamp", "birthdate", "birthday", "birth", "dob", "born"}
 _TIME_WORDS = _DATE_WORDS | {"time", "ts", "dt", "at", "epoch", "stamp", "hour"}
-_DATE = r"\d{1,4}[-/. ]+(\d{1,2}|[A-Za-z]{3,9})[-/., ]+\d{1,4}|^[A-Za-z]{3,9}\.? \d{1,2},? \d{4}"
+_DATE = (
+    r"\d{1,4}[-/. ]+(\d{1,2}|[A-Za-z]{3,9})[-/., ]+\d{1,4}|\d{8}T\d{4}"
+    r"|[A-Za-z]{3,9}\.? +\d{1,2},? (\d{4}|\d\d:\d\d)"
+)
 _YEAR_1980, _YEAR_2000 = 3.2e8, 9.5e8
 _PARSED_IN_A_SAMPLE = 2000
 
@@ -51,6 +55,8 @@ def _find_unit(sample: "Sample") -> TimeUnit:
         return "any"
     if SPREADSHEET_DAYS[0] <= sizes.min() and sizes.max() <= SPREADSHEET_DAYS[1]:
         return "days"
+    if np.isfinite(from_digits(sizes)).all() and len(sizes) > 1:
+        return "digits"
     # Not the largest, which may be a year 9999 that means "never".
     large = np.quantile(sizes, 0.9)
     unit = next((unit for unit, count in PER_SECOND.items() if large / count < YEAR_2200), None)
@@ -101,7 +107,8 @@ def guess_time(sample: "Sample") -> Guess | None:
     is_named = is_named_like_a_time(sample.name)
     if numeric and not is_named:
         return None
-    if not numeric and sample.share(sample.matching(rf"^(\w{{3}},? )?({_DATE})")) < 0.9:
+    is_date = sample.matching(rf"^(\w{{3}},? )?({_DATE})")
+    if not numeric and sample.share(is_date | (is_named & (status == KNOWN))) < 0.9:
         return None
     is_dotted = sample.share(sample.matching(r"^\d{1,3}([.-]\d{1,3}){2,3}(\.\*)?$")) > 0.5
     if is_dotted and not (is_named or "day" in words):
@@ -114,4 +121,6 @@ def guess_time(sample: "Sample") -> Guess | None:
         is_dated = bool(_DATE_WORDS.intersection(words))
         readable &= np.nanmedian(np.abs(numbers)) > 1e8 or (is_dated and column.unit == "days")
         readable &= (seconds > (-2.3e9 if is_dated else 3e8)) & (seconds < 4.2e9)
-    return Guess(column, "times") if readable.mean() > 0.9 else None
+    # Dates that cannot be read stay times under a name that says so, and encoding reports them.
+    is_unread = is_named and not is_dotted and sample.share(is_date) > 0.9
+    return Guess(column, "times") if readable.mean() > 0.9 or is_unread else None

@@ -57,7 +57,8 @@ def routes(store: Store, watcher: VersionWatcher, log: ImpressionLog | None) -> 
         from model_store.feedback.training_lines import training_lines
 
         fields = watcher.served.active.schema.fields if watcher.served else []
-        lines = training_lines(store.paths, since, {fold_name(field.name) for field in fields})
+        names = {fold_name(field.name) for field in fields}
+        lines = training_lines(store.paths, since, names, fields=fields)
         return StreamingResponse(lines, media_type="application/x-ndjson")
 
     return router

@@ -6,13 +6,14 @@ import numpy as np
 import pyarrow as pa
 import pytest
 
+from harness.processes import wait_for
 from harness.server import Server
 from model_store.common.errors import UserError
 from model_store.features.requests.json import encode_records
 from model_store.feedback.training_lines import training_lines
 from model_store.registry.store import Store
 from model_store.scoring.scorer import Scorer
-from tests.helpers import LOGGING, ctrserve, feedback, write_json_lines, write_parquet
+from tests.helpers import LOGGING, ctrserve, exported, feedback, write_json_lines, write_parquet
 from tests.training.readers.logs import as_csv, inspected, plain_rows, roles_of, trained, written
 from training.feedback.upkeep import join_closed
 
@@ -220,3 +221,24 @@ def test_nested_records_are_fields_in_files_requests_and_feedback(tmp_path):
     join_closed(store, 2**33)
     lines = b"".join(training_lines(store.paths, keys={"page.site", "page.slot.ad"}))
     assert scores(written(tmp_path / "joined", lines)) == pytest.approx([expected[1]] * 2)
+
+
+@pytest.mark.parametrize("rest", ["", "0000", "0000000"])
+def test_a_time_may_be_its_digits(tmp_path, rest):
+    path = log_with(tmp_path, "hour", lambda at: f"202503{at % 9 + 1:02}{at % 24:02}{rest}")
+    encode = encoder_for(path, tmp_path)
+    assert encode(int(f"2025030512{rest}")) == encode("2025-03-05T12:00:00")
+
+
+def test_the_order_of_day_and_month_is_held_to(tmp_path):
+    encode = encoder_for(log_with(tmp_path, "day", lambda at: f"2/{at % 28 + 1}/2024"), tmp_path)
+    with pytest.raises(UserError, match="other order"):
+        encode("13/2/2024")
+
+
+def test_exported_feedback_has_plain_numbers(tmp_path):
+    trained(log_with(tmp_path, "z", lambda at: f"{at},5", delimiter=";"), tmp_path)
+    with Server(tmp_path / "store", attribution_seconds=1, **LOGGING) as server:
+        records = [{"ad": "a1", "site": "s1", "z": value} for value in ("1.259,20", "1,234", 1.234)]
+        feedback(server, request_id=server.predict(records)["request_id"], shown=[0, 1, 2])
+        assert [row["z"] for row in wait_for(lambda: exported(server))] == [1259.2, 1.234, 1.234]

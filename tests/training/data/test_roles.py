@@ -124,7 +124,7 @@ def csv_with(tmp_path, header, line, rows=400):
             lambda n: f"{n % 2},{'free' if n == 300 else n % 97 / 8}",
             "line 302: .*'free' is not a number",
         ),
-        ("click,x", lambda n: f"{n % 2},({n % 900 + 100}.50)", "line 2: .*not a number"),
+        ("click,x", lambda n: f"{n % 2},{n % 900 + 100}.50-", "line 2: .*not a number"),
         ("click,x", lambda n: f"{n % 2},0{n % 9 + 1}/02/2024", "day or its month first"),
         ("click,x", lambda n: f"{n % 2},same", "0 usable columns"),
         ("clicks,impressions,x", lambda n: f"{n % 5},3,v{n % 7}", "line 6: .*between 0 and"),

@@ -34,10 +34,11 @@ def wide(path):
         (packed(b"click,a\n0,", b"x", 4096), "line 2 passes the limit of 4 MB"),
         (packed(b'{"click":0,"a":"', b"x", 4096), "line 1 passes the limit of 32 MB"),
         (packed(b"click,a\n", b"0," + b"x" * 1000 + b"\n", 1024), "expands past the limit"),
+        (packed(b'{"click":0,"a":[', b"[],", 16), "limit of 1,048,576 values"),
         (one_value_many_times, "expands past the limit"),
         (wide, "the limit is 1,024"),
     ],
-    ids=["a CSV line", "a JSON line", "rows", "a dictionary", "columns"],
+    ids=["a CSV line", "a JSON line", "rows", "lists", "a dictionary", "columns"],
 )
 def test_each_is_refused_under_a_cap_of_1_gb(tmp_path, write, message):
     write(tmp_path / "log")

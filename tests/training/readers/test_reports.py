@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from model_store.common.errors import UserError
-from tests.training.readers.logs import as_csv, column_of, inspected, trained, written
+from tests.training.readers.logs import as_csv, column_of, inspected, plain_rows, trained, written
 
 
 def report(seed=0):
@@ -42,6 +42,7 @@ FORMS = {
         lambda rows: as_csv([*rows, total(rows, "Total: All"), total(rows, "Total")]),
         "totals: 2",
     ),
+    "a sum": (lambda rows: as_csv([*rows, total(rows, "Total of 150 results")]), "totals: 1"),
     "nameless": (lambda rows: as_csv([total(rows, ""), *rows]), "totals: 1"),
     "unshown": (lambda rows: as_csv([*rows, UNSHOWN, UNSHOWN]), "no impressions: 2"),
     "footer": (lambda rows: as_csv(rows) + '\n"©2024 A platform."\n', "a footer: 1"),
@@ -75,6 +76,7 @@ def test_a_small_nameless_row_is_data_and_blank_clicks_are_none(tmp_path):
     ("delimiter", "texts", "plain"),
     [
         (",", ["1,234.5", "$12", "2.5%", "--"], ["1234.5", "12", "2.5e-2", "--"]),
+        (",", ["($1,234.00)", "$2.50"], ["-1234.00", "2.50"]),
         (",", ["9,05", "12"], ["9.05", "12"]),
         (",", ["39,43", "39"], ["39,43", "39"]),
         (",", ["101,205", "101"], ["101,205", "101"]),
@@ -103,3 +105,13 @@ def test_one_style_holds_for_all_of_a_files_blocks(tmp_path):
     assert set(column_of(written(tmp_path / "log", start), "n")) == {"4312"}
     with pytest.raises(UserError, match=r"line 9003: column 'price' has '9\.5'"):
         column_of(written(tmp_path / "log", start + "x;9.5;1\n"), "n")
+
+
+def test_a_fields_own_style_outweighs_another_columns_dot(tmp_path):
+    rows = [
+        row | {"views": f"{1 + at % 9}.{at:03}", "lat": 52.5} for at, row in enumerate(plain_rows())
+    ]
+    path = written(tmp_path / "log.csv", as_csv(rows, ";"))
+    scores = trained(path, tmp_path, "--decimal", ",")
+    plain = [row | {"views": row["views"].replace(".", "")} for row in rows]
+    assert scores(path).tolist() == scores(written(tmp_path / "plain.csv", plain)).tolist()

@@ -130,11 +130,15 @@ def test_minds_behaviours_need_no_header(tmp_path):
     )
 
 
-@pytest.mark.parametrize("moment", ["2024-05-01 10:00:00", 1714557600123])
-def test_a_click_may_be_a_filled_in_time(tmp_path, moment):
+@pytest.mark.parametrize(
+    ("moment", "never"),
+    [("2024-05-01 10:00:00", ""), (1714557600123, 0), ("2024-05-01", "0000-00-00 00:00:00")],
+)
+def test_a_click_may_be_a_filled_in_time(tmp_path, moment, never):
     rows = plain_rows()
     timed = [
-        {"ad": r["ad"], "site": r["site"], "click_time": moment if r["click"] else ""} for r in rows
+        {"ad": r["ad"], "site": r["site"], "click_time": moment if r["click"] else never}
+        for r in rows
     ]
     clean = written(tmp_path / "clean.csv", rows)
     scores = trained(written(tmp_path / "timed" / "log.csv", timed), tmp_path / "timed")

@@ -32,11 +32,11 @@ def _as_declared(kind: str, sample: Sample) -> Guess:
 
 def guess_type(sample: Sample, is_number: bool = False) -> Guess:
     """`is_number` if the file's format says so."""
+    if sample.matching(f"^{chr(OBJECT_MARK)}").any():
+        return Guess(None, "lists of objects or lists, or objects whose keys vary")
     has_gaps = sample.missing_share > 0
     if sample.distinct == 0 or (sample.distinct == 1 and not has_gaps):
         return Guess(None, "constant" if sample.distinct else "empty")
-    if sample.matching(f"^{chr(OBJECT_MARK)}").any():
-        return Guess(None, "holds nested lists, or objects whose keys vary")
     if sample.has_item_weights and sample.name == QUERY:
         return Guess(None, "a query's id")
     if kind := "float" if is_number else declared_type(sample.name):

@@ -1,7 +1,8 @@
 """Columns that are known only after the click, found by how they depend on it."""
 
 import math
-from collections.abc import Collection
+from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +15,8 @@ from model_store.features.schema import Schema
 from model_store.features.types.base import Field
 from training.common.outcomes import Outcomes
 from training.data.log import Log
-from training.readers.batch import matching
+from training.readers.batch import Batch, matching
+from training.readers.reading import Reading
 
 _SAMPLE_ROWS = 20_000
 _CHANCE = 1e-5
@@ -22,12 +24,18 @@ _CHANCE = 1e-5
 _ODDS_FACTOR = 20
 _SURE_SHARE, _SHARE_IF_NAMED = 0.95, 0.7
 _RESTING_SHARE = 0.97
+_FEW_VALUES = 10
 _FEWEST_REPORT_ROWS = 20
 _EMPTY_LIST = r"^(\x1e|\[\]|\{\})$"
 _OUTCOME_WORDS = {
     *("conversion", "conversions", "conv", "converted", "purchase", "purchased", "order", "sale"),
     *("revenue", "install", "installed", "dwell", "like", "liked", "ctr", "cvr", "cpc", "cpa"),
     *("roas", "cost", "spend", "spent", "interactions"),
+}
+_STATE_WORDS = {"status", "state", "outcome", "result", "action", "event", "exit", "stage"}
+_MEASURE_WORDS = {
+    *("avg", "average", "total", "all", "per", "click", "link", "value", "rate", "amount"),
+    *("metrics", "micros", "usd", "eur", "gbp"),
 }
 _BEFOREHAND_WORDS = {
     *("hist", "historical", "history", "past", "prev", "previous", "prior", "last", "lag", "d"),
@@ -51,26 +59,51 @@ def _value_keys(field: Field, column: pa.Array) -> Keys:
     return np.asarray(np.where(is_resting, 0, keys)[:, 0])
 
 
-def _follows_clicks(log: Log, field: Field, resting: np.uint64, clicked: np.ndarray) -> str | None:
-    """Whether, over the whole log, it departs from its resting value only in clicked rows."""
-    departs = np.concatenate(
-        list(log.map(lambda batch, _: _value_keys(field, batch.column(field.name)) != resting))
-    )
+def _resting_values(keys: Keys) -> Keys | None:
+    """Those of the unclicked rows, if there is all but one, or only a few."""
+    values, counts = np.unique(keys, return_counts=True)
+    if counts.max() >= _RESTING_SHARE * counts.sum():
+        return np.asarray(values[[counts.argmax()]])
+    return values if len(values) <= _FEW_VALUES and counts.min() >= _FEW_VALUES else None
+
+
+def _follows_clicks(field: Field, departs: np.ndarray, clicked: np.ndarray) -> str | None:
+    """Whether it departs from its resting values only in clicked rows."""
     rows, hits = int(departs.sum()), int(clicked[departs].sum())
-    rate = clicked.mean()
-    if not rows or hits / rows < (
-        _SHARE_IF_NAMED if _is_named_as_outcome(field.name) else _SURE_SHARE
-    ):
+    rate, is_named = clicked.mean(), _is_named_as_outcome(field.name)
+    if not rows or hits / rows < max(_SHARE_IF_NAMED if is_named else _SURE_SHARE, rate):
         return None
     elsewhere = clicked[~departs].mean() if rows < len(clicked) else rate
     odds_factor = hits * (1 - elsewhere) / max((rows - hits) * elsewhere, 1e-12)
     # Chernoff's bound on the chance that as many of these rows are clicked by luck
     shares = ((hits / rows, rate), (1 - hits / rows, 1 - rate))
     log_chance = -rows * sum(own * math.log(own / usual) for own, usual in shares if own)
-    is_strong = odds_factor >= _ODDS_FACTOR or _is_named_as_outcome(field.name)
-    if is_strong and hits / rows > rate and log_chance < math.log(_CHANCE):
+    if (is_named or odds_factor >= _ODDS_FACTOR) and log_chance < math.log(_CHANCE):
         return f"set in {rows:,} rows, of which {hits:,} have a click"
     return None
+
+
+def _set_only_when_clicked(
+    log: Log, fields: list[Field], rows: np.ndarray, clicked: np.ndarray
+) -> Iterator[tuple[str, str | None]]:
+    """Among `rows`. A sample finds the likely fields, and the whole log decides."""
+    if clicked[rows].all() or not clicked[rows].any():
+        return
+    unclicked = log.take(log.pick(_SAMPLE_ROWS, rows & ~clicked), [each.name for each in fields])
+    for field in fields:
+        if (resting := _resting_values(_value_keys(field, unclicked[field.name]))) is not None:
+            keys = np.concatenate(list(log.map(partial(_keys_of, field))))[rows]
+            departs = ~np.isin(keys, resting)
+            # One of a feature's few values may just always be clicked.
+            is_told = _STATE_WORDS.intersection(name_words(field.name)) or _is_named_as_outcome(
+                field.name
+            )
+            if len(resting) == 1 or is_told or len(np.unique(keys[departs])) > 2 * len(resting):
+                yield field.name, _follows_clicks(field, departs, clicked[rows])
+
+
+def _keys_of(field: Field, batch: Batch, _rows: slice) -> Keys:
+    return _value_keys(field, batch.column(field.name))
 
 
 def _rank_correlation(first: Doubles, second: Doubles) -> float:
@@ -80,7 +113,12 @@ def _rank_correlation(first: Doubles, second: Doubles) -> float:
 
 def _follows_counts(field: Field, column: pa.Array, outcomes: Outcomes) -> str | None:
     """In a report, a column that is worked out from the clicks, or grows with them."""
-    if field.type == "number" and _is_named_as_outcome(field.name):
+    words = set(name_words(field.name))
+    if (
+        field.type == "number"
+        and words & _OUTCOME_WORDS
+        and words <= _OUTCOME_WORDS | _MEASURE_WORDS
+    ):
         return "named as a result, beside counts of clicks"
     numbers = cells_of([column]).read(AS_NUMBER, field.gap_keys).numbers[:, 0]
     known = np.isfinite(numbers) & (outcomes.weights > 0)
@@ -99,24 +137,23 @@ def _follows_counts(field: Field, column: pa.Array, outcomes: Outcomes) -> str |
 
 
 def find_outcome_columns(
-    log: Log, schema: Schema, outcomes: Outcomes, trusted: Collection[str]
+    log: Log, schema: Schema, outcomes: Outcomes, reading: Reading
 ) -> dict[str, str]:
-    """Each such field that is not `trusted`, and the evidence."""
+    """Each such field, and the evidence. Those that a version already has are trusted."""
+    trusted = {field.name for field in reading.schema.fields} if reading.schema else set()
     fields = [field for field in schema.fields if field.name not in trusted]
-    clicked = outcomes.labels > 0
     if not fields or not outcomes.has_both_classes:
         return {}
-    found = {}
-    names = [field.name for field in fields]
+    found = list(_set_only_when_clicked(log, fields, np.ones(log.rows, bool), outcomes.labels > 0))
+    if sum(reading.request_sizes) == log.rows:  # A request's outcome is copied to all of its items.
+        sizes = np.array(reading.request_sizes)
+        firsts = np.cumsum(sizes) - sizes
+        clicked = np.repeat(np.maximum.reduceat(outcomes.labels, firsts) > 0, sizes)
+        found += _set_only_when_clicked(log, fields, np.isin(np.arange(log.rows), firsts), clicked)
     if schema.impressions:
         chosen = log.pick(_SAMPLE_ROWS)
-        columns = log.take(chosen, names)
-        for field in fields:
-            found[field.name] = _follows_counts(field, columns[field.name], outcomes.take(chosen))
-    if not clicked.all():
-        unclicked = log.take(log.pick(_SAMPLE_ROWS, ~clicked), names)
-        for field in fields:
-            keys, counts = np.unique(_value_keys(field, unclicked[field.name]), return_counts=True)
-            if not found.get(field.name) and counts.max() >= _RESTING_SHARE * counts.sum():
-                found[field.name] = _follows_clicks(log, field, keys[counts.argmax()], clicked)
-    return {name: why for name, why in found.items() if why}
+        columns, sampled = log.take(chosen, [each.name for each in fields]), outcomes.take(chosen)
+        found += [
+            (each.name, _follows_counts(each, columns[each.name], sampled)) for each in fields
+        ]
+    return {name: why for name, why in found if why}
