@@ -23,7 +23,7 @@ from training.readers.reading import Reading
 _SHOWN_WORDS = {"shown", "inview", "impressions", "candidates", "displayed", "slate", "exposed"}
 _CLICKED_WORDS = {"clicked", "click", "clicks", "labels", "label"}
 _LABEL = "click"
-_ITEM_NAMES = ("item_id", "shown_item_id")
+ITEM_NAMES = ("item_id", "shown_item_id")
 # MIND writes each item's label after it.
 _LABELLED_ITEM = r"^(.+)-([01])$"
 _BATCH_BYTES = 16 << 20
@@ -80,7 +80,7 @@ def _has_own_label(batch: Batch, reading: Reading) -> bool:
 
 def _find_columns(batch: Batch, reading: Reading) -> _Columns | None:
     recipe, names = reading.recipe, batch.table.column_names
-    item = next((name for name in _ITEM_NAMES if not batch.has(name)), _ITEM_NAMES[-1])
+    item = next((name for name in ITEM_NAMES if not batch.has(name)), ITEM_NAMES[-1])
 
     def named(words: set[str]) -> list[str]:
         found = [name for name in names if words.intersection(name_words(name))]

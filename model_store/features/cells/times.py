@@ -41,13 +41,14 @@ _COMPACT = {"yymmddhh": "%y%m%d%H", "yyyymmdd": "%Y%m%d"}
 # Epoch seconds reach this in the year 5138; epoch milliseconds passed it in 1973.
 _LARGEST_SECONDS = 1e11
 _SHORT = 1e8  # Eight digits or fewer
-_LONGEST_TEXT = 64
+_LONGEST_TEXT = 96
 _SPREADSHEET_DAYS_TO_1970 = 25569
 
 
 _DAY_AND_MONTH = re.compile(r"(\d\d?)[-/. ](\d\d?)[-/. ]")
 _MONTH_PLACES: dict[TimeFormat | None, int] = {"month-first": 1, "day-first": 2}
 _NAMED_ZONE = re.compile(r"([^A-Za-z]*T?[\d:.]+) ([A-Z]\w+(?:/[\w-]+)+)")
+_JAVASCRIPT_ZONE = re.compile(r"(?:GMT|UTC)([+-][\d:]+)(?: \(.*\))?$")
 _RESPELLINGS = [
     (re.compile(r"\[[\w/+-]+\]$"), ""),  # Java names the zone after the offset.
     (re.compile(r"(?<= [+-]\d{4}) [A-Z]+$"), ""),  # So does Go.
@@ -88,6 +89,8 @@ def _parse_other(text: str, format: TimeFormat | None, is_strict: bool) -> tuple
     if found := _NAMED_ZONE.fullmatch(text):
         local = datetime.fromisoformat(found[1]).replace(tzinfo=ZoneInfo(found[2]))
         return local.timestamp(), KNOWN
+    if is_strict:  # dateutil reads the sign of `GMT+0100` as POSIX does, which is the other way.
+        text = _JAVASCRIPT_ZONE.sub(r"\1", text)
     for pattern, replacement in _RESPELLINGS:
         text = pattern.sub(replacement, text)
     return _parse_spelt_out(text, format)

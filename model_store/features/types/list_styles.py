@@ -48,13 +48,13 @@ def _words_are_items(lists: pa.Array, items: pa.Array) -> bool:
 
 
 def _are_codes_among_singles(sample: "Sample") -> bool:
-    """Such as `39,43` in a column that mostly has a `39` or a `43` alone."""
-    singles = sample.matching(r"^\d+$")
-    parts = sample.matching(r"^\d+(,\d+)+$")
-    if sample.share(singles | parts) < 0.999 or sample.share(singles) < 0.5:
+    """Such as `39,43` in a column that mostly has one code, unless they end as prices do."""
+    singles, several = sample.matching(r"^\d+$"), sample.matching(r"^\d+(,[1-9]\d*|,0)+$")
+    if sample.share(singles | several) < 0.999 or sample.share(singles) < 0.5:
         return False
-    several = pc.list_flatten(pc.split_pattern(sample.texts.filter(parts), ","))
-    return _is_most(pc.is_in(several, sample.texts.filter(singles)), 0.5)
+    return sample.share(sample.matching(r"^\d+,(5|[2479]5|[59]0|[49]9)$")) < 0.8 * sample.share(
+        several
+    )
 
 
 def _parts_items(sample: "Sample", delimiter: str) -> bool:

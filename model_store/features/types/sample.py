@@ -23,7 +23,7 @@ _SPLIT_ITEMS = 500_000
 USUAL_MARKERS = ["\\N", "NULL", "null", "NaN", "nan", "<NA>", "#N/A"]
 # Among numbers and times these are gaps too. Among words they may be values, as NA is Namibia.
 _GAPS_AMONG_NUMBERS = pa.array(
-    ["NA", "N/A", "n/a", "None", "NaT", "-", "--", "?", "0000-00-00", "0000-00-00 00:00:00"]
+    ["NA", "N/A", "n/a", "None", "NaT", "-", "--", "?", ".", "0000-00-00", "0000-00-00 00:00:00"]
 )
 
 

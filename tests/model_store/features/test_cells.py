@@ -164,3 +164,8 @@ def test_a_list_reads_back_as_python_prints_it(items):
 
 def test_other_text_in_brackets_only_loses_them():
     assert [parse_list(text) for text in ("[a, b]", "[007]", "['a]")] == ["a, b", "007", "'a"]
+
+
+def test_javascripts_zone_is_east_of_greenwich():
+    text = "Tue Oct 21 2014 14:00:00 GMT+0200 (Central European Summer Time)"
+    assert read_value(text, "time", unit="any") == (1413892800, values.KNOWN)

@@ -130,7 +130,7 @@ def test_the_event_time_is_found_or_its_lack_is_said(tmp_path, name, value, is_c
         ("categorical_3", lambda at: int(1.01**at), "category", False),
         ("app_version", lambda at: ["2.1", "2.10", "3.4"][at % 3], "category", False),
         ("z", lambda at: int(1.01**at), "number", True),
-        ("z", lambda at: f"{at % 50},{at % 31 + 10}" if at % 9 == 0 else at % 50, "list", True),
+        ("z", lambda at: f"{at % 50},{at % 31 + 60}" if at % 9 == 0 else at % 50, "list", True),
         ("z", lambda at: ["New York", "San Jose", "San Juan", "Rome"][at % 4], "category", False),
     ],
 )

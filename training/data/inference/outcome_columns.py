@@ -17,6 +17,7 @@ from training.common.outcomes import Outcomes
 from training.data.log import Log
 from training.readers.batch import Batch, matching
 from training.readers.reading import Reading
+from training.readers.shown_lists import ITEM_NAMES
 
 _SAMPLE_ROWS = 20_000
 _CHANCE = 1e-5
@@ -87,7 +88,7 @@ def _set_only_when_clicked(
     log: Log, fields: list[Field], rows: np.ndarray, clicked: np.ndarray
 ) -> Iterator[tuple[str, str | None]]:
     """Among `rows`. A sample finds the likely fields, and the whole log decides."""
-    if clicked[rows].all() or not clicked[rows].any():
+    if not fields or clicked[rows].all() or not clicked[rows].any():
         return
     unclicked = log.take(log.pick(_SAMPLE_ROWS, rows & ~clicked), [each.name for each in fields])
     for field in fields:
@@ -149,7 +150,8 @@ def find_outcome_columns(
         sizes = np.array(reading.request_sizes)
         firsts = np.cumsum(sizes) - sizes
         clicked = np.repeat(np.maximum.reduceat(outcomes.labels, firsts) > 0, sizes)
-        found += _set_only_when_clicked(log, fields, np.isin(np.arange(log.rows), firsts), clicked)
+        shared = [field for field in fields if field.name not in ITEM_NAMES]
+        found += _set_only_when_clicked(log, shared, np.isin(np.arange(log.rows), firsts), clicked)
     if schema.impressions:
         chosen = log.pick(_SAMPLE_ROWS)
         columns, sampled = log.take(chosen, [each.name for each in fields]), outcomes.take(chosen)
