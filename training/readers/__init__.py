@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from model_store.common.errors import UserError
 from training.readers.batch import Batch
+from training.readers.date_orders import with_dates_in_order
 from training.readers.folders import data_files, with_partitions
 from training.readers.formats import read_file
 from training.readers.reading import Reading
@@ -23,7 +24,8 @@ def _read_rows(source: Source) -> Iterator[Batch]:
         return replace(batch, table=batch.table.rename_columns(names))
 
     batches = map(as_named_before, map(with_partitions, read_file(source)))
-    return with_a_row_for_each_item(batches, source.reading)
+    reading = source.reading
+    return with_a_row_for_each_item(with_dates_in_order(batches, reading.schema), reading)
 
 
 def read_batches(paths: Iterable[Path], reading: Reading | None = None) -> Iterator[Batch]:

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import NoReturn
 
 from model_store.common.errors import UserError
 from training.readers.batch import Batch
-from training.readers.delimited import read_delimited
+from training.readers.delimited.rows import read_delimited
 from training.readers.parquet import read_parquet
 from training.readers.records import read_json_document, read_json_lines
 from training.readers.source import Source
@@ -14,6 +15,8 @@ from training.readers.sparse import SPARSE_LINE, read_sparse
 
 _HEAD_CHARACTERS = 1 << 18
 _HEAD_BYTES = 512
+_MOST_TITLES = 10
+_JSON_LINE = re.compile(r'\{\s*["}]')
 # What a file begins with, as a regular expression
 _UNREAD_BINARY = {
     rb"PK\x03\x04": "a zip archive or a workbook",
@@ -44,6 +47,11 @@ def _refuse_format(source: Source, name: str) -> NoReturn:
     )
 
 
+def _is_json(line: str) -> bool:
+    """Unlike a CSV row that begins with a Postgres array."""
+    return bool(re.fullmatch(r'\{\s*"[^"]*"\s*:.*\}', line))
+
+
 def _read_text(source: Source) -> Iterator[Batch]:
     with source.open_text() as text:
         head = text.read(_HEAD_CHARACTERS)
@@ -54,8 +62,11 @@ def _read_text(source: Source) -> Iterator[Batch]:
         return read_json_lines(source)  # It passes over any blank lines.
     if re.match(r"\s*(\[\s*[{\]]|\{\s*\n)", head):
         return read_json_document(source)
-    if re.match(r'\{\s*["}]', lines[0]):
-        return read_json_lines(source)
+    titles = len(list(takewhile(lambda line: not _JSON_LINE.match(line), lines[:_MOST_TITLES])))
+    rest = lines[titles:]
+    if not titles or (titles < _MOST_TITLES and rest and all(map(_is_json, rest[:2]))):
+        source.reading.count("Lines skipped as a title", titles)
+        return read_json_lines(source, titles)
     uncommented = [line for line in lines[:-1] or lines if not line.startswith("#")]
     if uncommented and SPARSE_LINE.fullmatch(uncommented[0]):
         return read_sparse(source, uncommented)

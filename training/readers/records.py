@@ -8,6 +8,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
+from itertools import islice
 from types import NoneType
 from typing import Any
 
@@ -106,11 +107,12 @@ def in_batches(
 
 
 def parse_lines(
-    source: Source, parse: Callable[[str], Record | None]
+    source: Source, parse: Callable[[str], Record | None], titles: int = 0
 ) -> Iterator[tuple[Record, int, int]]:
-    for number, line in enumerate(source.lines(MAX_JSON_LINE_BYTES), 1):
+    lines = enumerate(source.lines(MAX_JSON_LINE_BYTES), 1)
+    for number, line in islice((each for each in lines if not each[1].isspace()), titles, None):
         try:
-            record = None if line.isspace() else parse(line)
+            record = parse(line)
         except (ValueError, RecursionError) as error:
             raise UserError(
                 f"{source.path}, line {number}: {error}. Each line must hold one record: "
@@ -134,8 +136,9 @@ def _parse_json(line: str) -> Record:
         return _decode(standard_json(line.encode()))
 
 
-def read_json_lines(source: Source) -> Iterator[Batch]:
-    return in_batches(source, parse_lines(source, _parse_json))
+def read_json_lines(source: Source, titles: int = 0) -> Iterator[Batch]:
+    """`titles` is how many lines that are not blank come before the first record."""
+    return in_batches(source, parse_lines(source, _parse_json, titles))
 
 
 def _parse_document(source: Source) -> Iterator[tuple[Record, int, int]]:

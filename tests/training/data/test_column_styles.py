@@ -242,3 +242,12 @@ def test_exported_feedback_has_plain_numbers(tmp_path):
         records = [{"ad": "a1", "site": "s1", "z": value} for value in ("1.259,20", "1,234", 1.234)]
         feedback(server, request_id=server.predict(records)["request_id"], shown=[0, 1, 2])
         assert [row["z"] for row in wait_for(lambda: exported(server))] == [1259.2, 1.234, 1.234]
+
+
+def test_a_file_that_shows_its_own_order_of_day_and_month_is_read_in_it(tmp_path):
+    def log(spelling):
+        return log_with(tmp_path, "day", lambda at: spelling.format(at % 28 + 1))
+
+    scores = trained(log("2/{}/2024"), tmp_path)
+    found = [scores(log(each)).tolist() for each in ("2/{}/2024", "{}/2/2024", "2024-02-{:02}")]
+    assert found[0] == found[1] == found[2]

@@ -47,6 +47,8 @@ def read(tmp_path, content, encoding="utf-8", names=("click", "item", "price")):
         'price,item,click,note\n9.5,café,1,"two\nlines"\n12,b,0,\n,c,0,\n',
         'note,click,item,price\n"a \\"b\\", c",1,café,9.5\n,0,b,12\n,0,c,\n',
         '"click"\t"item"\t"price"\n"1"\t1\t"café"\t9.5\n"2"\t0\t"b"\t12\n"3"\t0\t"c"\t\n',
+        '# Clicks in May\n\n{"click":1,"item":"café","price":9.5}\n'
+        '{"click":0,"item":"b","price":12}\n{"click":0,"item":"c","price":NaN}',
         gzip.compress(CLEAN.encode(), mtime=0),
         pa.compress(CLEAN.encode(), "zstd", asbytes=True),
         '{"click":1,"item":"café","price":9.5}\n\n{"Click":0,"price":12,"item":"b"}\r\n{"click":0,"item":"c","price":null}',

@@ -1,4 +1,4 @@
-"""CSV and TSV, as programs and spreadsheets save them."""
+"""A delimited file's rows, and the line at which it cannot be read."""
 
 import csv
 import re
@@ -14,10 +14,10 @@ import pyarrow.csv
 from model_store.common.compiled import Ints
 from model_store.common.errors import UserError, quoted
 from training.readers.batch import Batch, holds_any, matching
-from training.readers.headers import Layout, Row, find_layout
-from training.readers.number_styles import NumberStyles
+from training.readers.delimited.headers import Layout, Row, find_layout
+from training.readers.delimited.number_styles import NumberStyles
+from training.readers.delimited.totals import Totals
 from training.readers.source import MAX_LINE_BYTES, Source
-from training.readers.totals import Totals
 
 _STRAY_QUOTE = "If quotes are ordinary characters in this file, give --no-quotes"
 # psql's count of rows, and a report's notice of copyright

@@ -1,0 +1,1 @@
+"""CSV and its kin, as programs, spreadsheets and ad platforms save them."""
