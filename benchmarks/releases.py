@@ -1,15 +1,24 @@
-"""This checkout beside another one, such as the last release, at serving and at training."""
+"""This checkout beside another one, such as the last release, at serving, reading and training."""
 
+import gzip
 import tempfile
+import zlib
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import median
+
+import msgspec
+import pyarrow.csv
+import pyarrow.parquet as pq
 
 from benchmarks import common
 from benchmarks.serving import WORKLOADS
 from harness.processes import CTRSERVE
 from harness.server import Server
-from training.synthetic import shop
+from model_store.registry.paths import created
+from training.synthetic import criteo_shaped, shop
+
+FORMATS = ("CSV", "CSV with decimal commas", "Gzipped CSV", "Parquet", "JSON Lines", "libffm")
 
 
 def checkouts(options):
@@ -54,6 +63,45 @@ def serving(options):
     print_ratios("Requests a second", runs, ",.0f")
 
 
+def write_formats(folder):
+    """The same 200,000 rows in each."""
+    table = criteo_shaped().sample(200_000)[0]
+    records = table.to_pylist()
+    paths = {name: created(folder) / name for name in FORMATS}
+    pyarrow.csv.write_csv(table, paths["CSV"])
+    continental = str.maketrans(",.", ";,")
+    paths["CSV with decimal commas"].write_text(paths["CSV"].read_text().translate(continental))
+    paths["Gzipped CSV"].write_bytes(gzip.compress(paths["CSV"].read_bytes(), 1))
+    pq.write_table(table, paths["Parquet"])
+    paths["JSON Lines"].write_bytes(msgspec.json.Encoder().encode_lines(records))
+    with paths["libffm"].open("w") as file:
+        for record in records:
+            label = record.pop("click")
+            values = (zlib.crc32(str(value).encode()) for value in record.values())
+            print(label, *(f"{field}:{index}:1" for field, index in enumerate(values)), file=file)
+    return paths
+
+
+def reading(options):
+    """`score` with a logistic regression, so that reading is most of the work."""
+    paths = write_formats(options.work / "formats")
+    config = common.write_config(
+        options.work / "lr.toml", {"model": "lr", "fit": {"adapt": False, "epochs": 0.1}}
+    )
+    runs = {name: {"other": [], "this": []} for name in paths}
+    for workload, path in paths.items():
+        with tempfile.TemporaryDirectory(dir=options.work) as store:
+            prefixes = checkouts(options)
+            common.run(
+                *prefixes["other"], *CTRSERVE, "train", path, "--config", config, "--store", store
+            )
+            for _ in range(options.rounds):
+                for name, prefix in prefixes.items():
+                    arguments = "score", path, "--store", store, "-o", f"{store}/scores.parquet"
+                    runs[workload][name].append(common.run(*prefix, *CTRSERVE, *arguments).seconds)
+    print_ratios("Seconds to score 200,000 rows", runs, ".2f")
+
+
 def training(options):
     config = common.write_config(options.work / "one-epoch.toml", common.ONE_EPOCH)
     large = common.synthetic_log(options.work, 500_000)
@@ -73,7 +121,7 @@ def training(options):
 
 
 if __name__ == "__main__":
-    parts = {"serving": serving, "training": training}
+    parts = {"serving": serving, "reading": reading, "training": training}
     options = common.arguments(__doc__, parts, other=Path, seconds=2, rounds=5)
     for part in options.only:
         parts[part](options)

@@ -25,12 +25,6 @@ def column_named(name: str, columns: list[str], purpose: str, holder: object = "
     raise UserError(f"{holder} has no column {quoted(name)} ({purpose}); the nearest is {similar}.")
 
 
-def holds_any(column: pa.Array, marks: str) -> bool:
-    """Whether its text may have one of these characters. Far quicker than searching each value."""
-    text = (column.buffers()[2] or pa.py_buffer(b"")).to_pybytes()
-    return any(mark in text for mark in {mark.encode()[:1] for mark in marks})
-
-
 def matching(column: pa.Array, pattern: str) -> np.ndarray:
     return np.asarray(pc.match_substring_regex(column, pattern).fill_null(False))
 

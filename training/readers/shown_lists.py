@@ -12,11 +12,11 @@ import pyarrow.compute as pc
 from model_store.common.compiled import Ints, Keys
 from model_store.common.errors import UserError, quoted
 from model_store.common.names import fold_name, name_words
-from model_store.features.cells.from_arrow import cells_of
+from model_store.features.cells.from_arrow import cells_of, holds_any
 from model_store.features.cells.values import ARRAY_MARK, AS_BOOLEAN, AS_CATEGORY, ITEM_BREAK, KNOWN
 from model_store.features.types.sample import USUAL_MARKERS
 from training.common.keys import are_among
-from training.readers.batch import Batch, column_named, holds_any, matching
+from training.readers.batch import Batch, column_named, matching
 from training.readers.label_names import find_label
 from training.readers.reading import Reading
 

@@ -30,8 +30,12 @@ def _split(line: str) -> tuple[Record, list[str]]:
 def _features(tokens: list[str], positions: int | None) -> Iterator[tuple[str, str, str]]:
     """Each one's column, index and value."""
     for position, token in enumerate(tokens):
-        *field, index, value = token.split(":")
-        yield f"f{field[0]}" if field else f"f{position}" if positions else LIST, index, value
+        parts = token.split(":")
+        if len(parts) == 3:
+            yield "f" + parts[0], parts[1], parts[2]
+        else:
+            index, value = parts
+            yield f"f{position}" if positions else LIST, index, value
 
 
 def _find_numbers(lines: list[list[str]], positions: int | None) -> frozenset[str]:
@@ -67,6 +71,17 @@ def _find_layout(head_lines: list[str], reading: Reading) -> SparseLayout:
     )
 
 
+def _add_item(record: Record, name: str, item: str) -> None:
+    """One item without a weight is a single value."""
+    earlier = record.get(name)
+    if earlier is None:
+        record[name] = [item] if ":" in item else item
+    elif isinstance(earlier, list):
+        earlier.append(item)
+    else:
+        record[name] = [earlier, item]
+
+
 def _parse(line: str, layout: SparseLayout) -> Record | None:
     if line.lstrip().startswith("#"):
         return None
@@ -77,12 +92,14 @@ def _parse(line: str, layout: SparseLayout) -> Record | None:
             f'places were taken for fields. In a first training, set columns.{LIST} = "list"'
         )
     record |= {name: "0" for name in layout.numbers if name[0] == "x"}
-    items: dict[str, list[str]] = {}
+    numbers = layout.numbers
     for name, index, value in _features(tokens, layout.positions):
-        if name == LIST and f"x{index}" in layout.numbers:
+        if name == LIST and f"x{index}" in numbers:
             record[f"x{index}"] = value
-        elif name not in layout.numbers:
-            items.setdefault(name, []).append(index if float(value) == 1 else f"{index}:{value}")
+        elif name not in numbers:
+            _add_item(
+                record, name, index if value == "1" or float(value) == 1 else f"{index}:{value}"
+            )
         elif layout.indexes.setdefault(name, index) == index:
             record[name] = value
         else:
@@ -90,8 +107,6 @@ def _parse(line: str, layout: SparseLayout) -> Record | None:
                 f"{name} was taken for a number, but has a second index here. In a first training, "
                 f'set columns.{name} = "list"'
             )
-    for name, found in items.items():
-        record[name] = found[0] if len(found) == 1 and ":" not in found[0] else found
     return record
 
 

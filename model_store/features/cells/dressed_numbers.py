@@ -28,11 +28,15 @@ def _pattern(decimal: str, group: str) -> str:
 
 
 PATTERNS: dict[DecimalMark, str] = {".": _pattern(".", ","), ",": _pattern(",", ".")}
-_SIGNS = [(f"[({_MINUS}]", "-"), (r"\)", ""), ("%", "e-2")]
-# What to replace, in turn, in a text that matches its pattern
+_SIGNS = [(f"({_MINUS}", "-"), (")", ""), ("%", "e-2")]
+# Which characters to replace with what, in turn, in a text that matches its pattern
 UNDRESSING: dict[DecimalMark, list[tuple[str, str]]] = {
-    ".": [(f"[,{_CURRENCIES}{_OTHER_GROUP_MARKS}]", ""), *_SIGNS],
-    ",": [(f"[.{_CURRENCIES}{_OTHER_GROUP_MARKS}]", ""), (",", "."), *_SIGNS],
+    ".": [(f",{_CURRENCIES}{_OTHER_GROUP_MARKS}", ""), *_SIGNS],
+    ",": [(f".{_CURRENCIES}{_OTHER_GROUP_MARKS}", ""), (",", "."), *_SIGNS],
+}
+_TABLES = {
+    decimal: str.maketrans({mark: new for marks, new in steps for mark in marks})
+    for decimal, steps in UNDRESSING.items()
 }
 _LONGEST = 64
 
@@ -40,6 +44,5 @@ _LONGEST = 64
 def plain_number(text: str, decimal: DecimalMark) -> str:
     """Text that is no number in this style stays as it is."""
     if len(text) <= _LONGEST and re.fullmatch(PATTERNS[decimal], text):
-        for pattern, replacement in UNDRESSING[decimal]:
-            text = re.sub(pattern, replacement, text)
+        return text.translate(_TABLES[decimal])
     return text

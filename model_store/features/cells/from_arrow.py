@@ -54,11 +54,19 @@ def flattened(table: pa.Table, check_count: Callable[[int], None]) -> pa.Table:
     return table
 
 
+def holds_any(column: pa.Array, marks: str) -> bool:
+    """Whether its text may have one of these characters. Far quicker than searching each value."""
+    text = (column.buffers()[2] or pa.py_buffer(b"")).to_pybytes()
+    return any(mark in text for mark in {mark.encode()[:1] for mark in marks})
+
+
 def plain_numbers(texts: pa.Array, decimal: DecimalMark) -> pa.Array:
     """`plain_number` for a column."""
     plain = texts
-    for pattern, replacement in UNDRESSING[decimal]:
-        plain = pc.replace_substring_regex(plain, pattern, replacement)
+    for marks, replacement in UNDRESSING[decimal]:
+        for mark in marks:
+            if holds_any(plain, mark):
+                plain = pc.replace_substring(plain, mark, replacement)
     return pc.if_else(pc.match_substring_regex(texts, PATTERNS[decimal]), plain, texts)
 
 

@@ -5,13 +5,14 @@ from functools import cached_property
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from model_store.common.errors import quoted
 from model_store.common.names import fold_name
 from model_store.features.cells.dressed_numbers import DRESSINGS, PATTERNS, SYMBOLS, DecimalMark
-from model_store.features.cells.from_arrow import plain_numbers
+from model_store.features.cells.from_arrow import holds_any, plain_numbers
 from model_store.features.types.base import Column
-from training.readers.batch import Batch, holds_any, matching
+from training.readers.batch import Batch, matching
 from training.readers.reading import Reading
 
 _FIRST_VALUES = 200
@@ -146,14 +147,15 @@ class NumberStyles:
         if not holds_any(column, DRESSINGS + "." * (decimal == ",")):
             return batch
         other: DecimalMark = "," if decimal == "." else "."
-        misfits = np.flatnonzero(~matching(column, PATTERNS[decimal]))
+        plain = plain_numbers(column, decimal)
+        unchanged = np.flatnonzero(pc.equal(plain, column))
+        misfits = unchanged[~matching(column.take(unchanged), PATTERNS[decimal])]
         strays = misfits[matching(column.take(misfits), PATTERNS[other])]
         if len(strays):
             text = quoted(column[strays[0]].as_py())
             message = f"column {quoted(name)} has {text}, but {decimal!r} was its decimal mark"
             raise batch.error(strays[0], message)
-        plain = plain_numbers(column, decimal)
-        if not plain.equals(column):
+        if len(unchanged) < len(column):
             self._reading.decimals.setdefault(fold_name(name), decimal)
         return batch.with_column(name, plain)
 

@@ -13,7 +13,8 @@ import pyarrow.csv
 
 from model_store.common.compiled import Ints
 from model_store.common.errors import UserError, quoted
-from training.readers.batch import Batch, holds_any, matching
+from model_store.features.cells.from_arrow import holds_any
+from training.readers.batch import Batch, matching
 from training.readers.delimited.headers import Layout, Row, find_layout
 from training.readers.delimited.number_styles import NumberStyles
 from training.readers.delimited.totals import Totals
