@@ -29,6 +29,8 @@ _BATCH_BYTES = 32 << 20
 # Dictionaries and runs pack repeated values far tighter than a compressor does.
 _TIMES_THE_LIMIT = 10
 _BYTES_A_VALUE = 4
+_SMALL_CHUNK_BYTES = 2 << 20
+_TIGHT = 50
 
 
 def _place(first: int, row: int) -> str:
@@ -41,7 +43,7 @@ def _written_bytes(column: pa.Array) -> int:
         return _written_bytes(column.flatten())
     if types.is_dictionary(column.type):
         return pc.sum(pc.binary_length(column.dictionary).take(column.indices)).as_py() or 0
-    return _BYTES_A_VALUE * len(column)
+    return int(column.nbytes)
 
 
 def _pieces(table: pa.Table, source: Source) -> Iterator[tuple[pa.Table, int]]:
@@ -60,29 +62,44 @@ def _pieces(table: pa.Table, source: Source) -> Iterator[tuple[pa.Table, int]]:
         yield from _pieces(table[len(table) // 2 :], source)
 
 
-def _read_tables(file: IO[bytes], source: Source) -> Iterator[pa.Table]:
+def _may_expand(chunk: pq.ColumnChunkMetaData) -> bool:
+    """Whether it is text that is small, or packed tightly, because its values repeat."""
+    size = chunk.total_uncompressed_size
+    is_compact = size < _SMALL_CHUNK_BYTES or size > _TIGHT * chunk.total_compressed_size
+    return bool(chunk.physical_type == "BYTE_ARRAY" and is_compact)
+
+
+def _read_blocks(file: IO[bytes], source: Source) -> Iterator[pa.RecordBatch]:
     metadata = pq.read_metadata(file)
     source.check_columns(metadata.num_columns)
-    leaves = list(map(metadata.schema.column, range(metadata.num_columns)))
-    # As dictionaries, so that their size is known before it is taken.
-    texts = [leaf.path for leaf in leaves if leaf.physical_type == "BYTE_ARRAY"]
-    reader = pq.ParquetFile(file, metadata=metadata, read_dictionary=texts)
-    groups = list(map(metadata.row_group, range(metadata.num_row_groups)))
-    chunks = [group.column(at) for group in groups for at in range(len(leaves))]
-    values = sum(chunk.num_values for chunk in chunks)
-    if sum(chunk.total_uncompressed_size for chunk in chunks) > source.most_bytes:
+    groups = [
+        list(map(metadata.row_group(group).column, range(metadata.num_columns)))
+        for group in range(metadata.num_row_groups)
+    ]
+    values = sum(chunk.num_values for chunks in groups for chunk in chunks)
+    if (
+        sum(each.total_uncompressed_size for chunks in groups for each in chunks)
+        > source.most_bytes
+    ):
         source.refuse_size()
     if _BYTES_A_VALUE * values > _TIMES_THE_LIMIT * source.most_bytes:
         source.refuse_size(_TIMES_THE_LIMIT)
     rows = min(_BATCH_ROWS, _BATCH_VALUES * metadata.num_rows // max(values, 1) + 1)
+    for group, chunks in enumerate(groups):
+        # As dictionaries, so that their size is known before it is taken.
+        compact = [chunk.path_in_schema for chunk in chunks if _may_expand(chunk)]
+        reader = pq.ParquetFile(file, metadata=metadata, read_dictionary=compact)
+        yield from reader.iter_batches(rows, [group])
+
+
+def _read_tables(file: IO[bytes], source: Source) -> Iterator[pa.Table]:
     total = 0
-    for group in range(len(groups)):  # Each has its own dictionaries.
-        for block in reader.iter_batches(rows, [group]):
-            for table, size in _pieces(flattened(pa.table(block), source.check_columns), source):
-                total += size
-                if total > _TIMES_THE_LIMIT * source.most_bytes:
-                    source.refuse_size(_TIMES_THE_LIMIT)
-                yield table
+    for block in _read_blocks(file, source):
+        for table, size in _pieces(flattened(pa.table(block), source.check_columns), source):
+            total += size
+            if total > _TIMES_THE_LIMIT * source.most_bytes:
+                source.refuse_size(_TIMES_THE_LIMIT)
+            yield table
 
 
 def _as_text(table: pa.Table, reading: Reading) -> pa.Table:
