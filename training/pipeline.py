@@ -125,6 +125,7 @@ def build_bundle(
         recipe = with_model(recipe, pick)
     fitted = _fit(data, recipe, fitter, parent)
     assessment = assess(fitted, data, recipe.negative_rate, retrain)
+    data.division.lineage.lasting_shift = assessment.lasting_shift
     manifest = Manifest(
         created=datetime.now(UTC),
         model=fitted.model.architecture.title,

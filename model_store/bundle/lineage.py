@@ -47,6 +47,8 @@ class Lineage(Stored):
     seen_until: float | None = None
     # How many rows the numbers' knots came from.
     knot_rows: int = 0
+    # The part of the calibration's shift that allows for how earlier versions missed the next log
+    lasting_shift: float = 0.0
 
 
 class Promotion(Stored):

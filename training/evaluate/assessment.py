@@ -8,7 +8,7 @@ from training.common.metrics import logit, reliability, summarise, variance_betw
 from training.data.division import Retrain
 from training.data.prepare import Prepared
 from training.data.rows import Rows
-from training.evaluate.calibration import ScoredRows, calibrate
+from training.evaluate.calibration import ScoredRows, calibrate, lasting_shift
 from training.fit.strategies.adaptation import Fitted
 from training.fit.strategies.distillation import Teacher
 
@@ -17,6 +17,7 @@ _TRAINING_SAMPLE_ROWS = 20_000
 
 class Assessment(NamedTuple):
     calibration: Calibration
+    lasting_shift: float
     metrics: dict[str, Metrics]
     reliability: list[tuple[float, float]]
 
@@ -47,6 +48,9 @@ def assess(
         held, recent, scored(fitted.model, sample), negative_rate, *_from_lineage(retrain)
     )
 
+    profiles = retrain.profiles if retrain and retrain.parent else []
+    shift = lasting_shift([each.bias for each in profiles if each.bias is not None])
+    calibration.shift += shift
     scores = {name: to_probabilities(logits, calibration) for name, (logits, _) in final.items()}
     if has_learned_valid:
         own = calibrate(held, held, scored(fitted.stand_in, sample), negative_rate)
@@ -58,4 +62,6 @@ def assess(
     }
     metrics = {name: summarise(*pair) for name, pair in judged.items()}
     metrics["valid"]["estimate"] = has_learned_valid
-    return Assessment(calibration, metrics, reliability(*judged.get("test", judged["valid"])))
+    return Assessment(
+        calibration, shift, metrics, reliability(*judged.get("test", judged["valid"]))
+    )

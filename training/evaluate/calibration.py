@@ -1,10 +1,13 @@
 """Platt scaling on held-out rows, held near what the training rows say when those are few."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from model_store.bundle.manifest import Calibration
 from model_store.common.compiled import Doubles
 from model_store.scoring.scorer import sigmoid, to_probabilities
+from training.common.metrics import MAD_TO_DEVIATION
 from training.common.outcomes import Outcomes
 
 # Prior standard deviations. A thousand held-out rows alone would put the level off by a tenth.
@@ -12,6 +15,8 @@ _SCALE_SPREAD = 0.2
 _SCALE_DRIFT = 0.05  # From a parent's scale
 _LEVEL_SPREAD = 0.03
 _SMALLEST_SCALE = 0.01
+_FEWEST_BIASES = 3
+_LEAST_SPREAD = 0.02
 
 ScoredRows = tuple[Doubles, Outcomes]  # Logits, and what happened
 
@@ -67,3 +72,17 @@ def calibrate(
     spread = max(_LEVEL_SPREAD**2, gap**2 - 3 * chance)
     shift = expected + gap * spread / (spread + chance)
     return Calibration(scale=scale, shift=shift + np.log(negative_rate))
+
+
+def lasting_shift(biases: Sequence[float]) -> float:
+    """What each version has missed the next log by, in logits, as far as that is beyond chance.
+
+    On a news site, for one, each expects too much of the items that were fresh when it learned.
+    """
+    if len(biases) < _FEWEST_BIASES:
+        return 0.0
+    usual = float(np.median(biases))
+    # The standard error of a median, whose spread one accepted change does not widen
+    spread = max(MAD_TO_DEVIATION * np.median(np.abs(np.subtract(biases, usual))), _LEAST_SPREAD)
+    error = 1.25 * spread / len(biases) ** 0.5
+    return usual * max(1 - (2 * error / usual) ** 2, 0) if usual else 0.0

@@ -118,11 +118,14 @@ def measure_log(scorer: Scorer, intake: Intake, rows: np.ndarray, negative_rate:
     if intake.times is not None:
         stretch = worst_stretch(probabilities, sampled, intake.times[chosen])
     used = {fold_name(field.name) for field in intake.schema.fields}
+    surprise = logit(every_row.click_rate) - logit(predicted)
+    lineage = scorer.bundle.manifest.lineage
     profile = Profile(
         **intake.profile(rows, negative_rate).model_dump(exclude_unset=True),
         rows=len(every_row.labels),
         seconds=times and times[1] - times[0],
-        surprise=logit(every_row.click_rate) - logit(predicted),
+        surprise=surprise,
+        bias=surprise + lineage.lasting_shift if lineage.parent else None,
         shortfall=stretch and stretch.shortfall,
         auc=auc(probabilities, sampled),
         own_auc=_own_auc(list(map(np.concatenate, zip(*values, strict=True))), sampled),

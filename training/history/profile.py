@@ -28,6 +28,8 @@ class Profile(Stored):
     seconds: float | None = None  # From its first event to its last
     # The observed click rate less the predicted one, in logits
     surprise: float | None = None
+    # The same without the version's `lasting_shift`, if that version was a warm start
+    bias: float | None = None
     # How surely clicks fall short in its worst stretch of time, as the logarithm of a ratio
     shortfall: float | None = None
     # What the version reached on it, and what the click rates of its own values did
