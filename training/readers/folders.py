@@ -14,19 +14,8 @@ from model_store.common.names import fold_name, name_words
 from training.readers.batch import Batch
 from training.readers.reading import Reading
 
-_SIDE_NAMES = {"schema", "manifest", "metadata", "meta", "readme", "license", "success"}
-_SIDE_SUFFIXES = {
-    ".avsc",
-    ".crc",
-    ".md",
-    ".md5",
-    ".metadata",
-    ".sha256",
-    ".sql",
-    ".toml",
-    ".yaml",
-    ".yml",
-}
+_SIDE_NAMES = {"schema", "manifest", "metadata", "readme", "license"}
+_SIDE_SUFFIXES = (".avsc", ".crc", ".md", ".md5", ".metadata", ".sha256", ".sql", ".toml", ".yaml")
 _UNFINISHED_FOLDERS = {"_temporary", "_delta_log", "_spark_metadata"}
 _DATA_SUFFIXES = {".csv", ".tsv", ".jsonl", ".ndjson", ".parquet"}
 _NO_PARTITION = "__HIVE_DEFAULT_PARTITION__"
@@ -37,7 +26,7 @@ def _is_side_file(path: Path) -> bool:
     is_named = _SIDE_NAMES.intersection(name_words(path.name)) and not suffixes & _DATA_SUFFIXES
     if _UNFINISHED_FOLDERS.intersection(path.parts):
         return True
-    return bool(is_named) or path.suffix.lower() in _SIDE_SUFFIXES or path.name.endswith("$folder$")
+    return bool(is_named) or path.name.lower().endswith((*_SIDE_SUFFIXES, "$folder$"))
 
 
 def _is_plain_delta(table: Path, files: list[Path]) -> bool:

@@ -77,10 +77,8 @@ def _read_blocks(file: IO[bytes], source: Source) -> Iterator[pa.RecordBatch]:
         for group in range(metadata.num_row_groups)
     ]
     values = sum(chunk.num_values for chunks in groups for chunk in chunks)
-    if (
-        sum(each.total_uncompressed_size for chunks in groups for each in chunks)
-        > source.most_bytes
-    ):
+    unpacked = sum(chunk.total_uncompressed_size for chunks in groups for chunk in chunks)
+    if unpacked > source.most_bytes:
         source.refuse_size()
     if _BYTES_A_VALUE * values > _TIMES_THE_LIMIT * source.most_bytes:
         source.refuse_size(_TIMES_THE_LIMIT)

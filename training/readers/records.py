@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 
 from model_store.common.errors import UserError, quoted
 from model_store.common.input_files import MAX_JSON_LINE_BYTES
-from model_store.common.names import fold_name
+from model_store.common.names import JOINED_LABEL, fold_name
 from model_store.features.cells.dressed_numbers import plain_number
 from model_store.features.cells.from_arrow import texts_of
 from model_store.features.cells.from_json import ABSENT, MAX_NESTING, values_to_cells
@@ -64,7 +64,10 @@ def _to_table(source: Source, records: list[Record]) -> pa.Table:
     source.check_columns(len(keys))
     columns: dict[str, tuple[str, pa.Array]] = {}
     for key in keys:
-        for name, values in _columns(key.strip(), [record.get(key, ABSENT) for record in records]):
+        own = [record.get(key, ABSENT) for record in records]
+        # Joined feedback has its fields flat already, and nobody checked its other objects.
+        is_flat = JOINED_LABEL in keys
+        for name, values in [(key.strip(), own)] if is_flat else _columns(key.strip(), own):
             if decimal := reading.decimals.get(fold_name(name)):
                 values = [plain_number(v, decimal) if isinstance(v, str) else v for v in values]
             texts = texts_of(values_to_cells(values))

@@ -82,6 +82,9 @@ def _find_columns(batch: Batch, reading: Reading) -> _Columns | None:
     recipe, names = reading.recipe, batch.table.column_names
     item = next((name for name in ITEM_NAMES if not batch.has(name)), ITEM_NAMES[-1])
 
+    if reading.schema and not reading.column(item):  # The version's own log was not of this kind.
+        return None
+
     def named(words: set[str]) -> list[str]:
         found = [name for name in names if words.intersection(name_words(name))]
         return [name for name in found if not reading.column(name) and "history" not in name]

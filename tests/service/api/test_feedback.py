@@ -178,3 +178,16 @@ def test_the_export_trains_although_no_version_checked_its_other_keys(rich_store
     train(tmp_path / "export.jsonl", tmp_path / "new", model="lr")
     names = {field.name for field in Store(tmp_path / "new").bundle().schema.fields}
     assert names == sent[0].keys()
+
+
+def test_odd_ids_and_objects_stop_no_retrain(rich_store):
+    rows = traffic.labelled_records(2000)
+    clicked = [at for at, row in enumerate(rows) if row.pop("click")]
+    odd = {"item_id": "4.10001E+12", "a": {"b": 1, "B": 2}, "a.b": 3}
+    with Server(rich_store.root, **LOGGING) as server:
+        request_id = server.predict([row | odd for row in rows[:99]] + rows[99:])["request_id"]
+        feedback(server, request_id=request_id, shown=list(range(2000)), clicked=clicked)
+    join_closed(rich_store, LATER)
+    for inherit in (True, False):
+        request = RetrainRequest(feedback=True, accept=True, inherit=inherit, model="lr")
+        assert run_queued(rich_store, Jobs(rich_store).submit(request), None).version

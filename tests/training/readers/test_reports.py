@@ -66,10 +66,11 @@ def test_a_report_as_a_platform_saves_it_gives_the_clean_model(tmp_path, clean_s
     assert note in notes[0] if note else not notes
 
 
-def test_a_small_nameless_row_is_data_and_blank_clicks_are_none(tmp_path):
+def test_a_row_that_is_no_sum_is_data_and_blank_clicks_are_none(tmp_path):
     rows = [{"Campaign": "", "Device": "d0", "Impressions": 900, "Clicks": ""}, *report()]
+    rows.append({"Campaign": "All shoes", "Device": "d0", "Impressions": 10**7, "Clicks": 10**5})
     found = inspected(written(tmp_path / "report.csv", rows))
-    assert (found["rows"], found["notes"]) == (151, ["Blank counts of clicks, read as 0: 1."])
+    assert (found["rows"], found["notes"]) == (152, ["Blank counts of clicks, read as 0: 1."])
 
 
 @pytest.mark.parametrize(

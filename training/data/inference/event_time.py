@@ -8,6 +8,7 @@ from model_store.features.types.time_styles import settle_time
 from model_store.features.types.timestamp import TimeField
 from model_store.recipe import Recipe
 from training.data.log import Log
+from training.readers.reading import Reading
 
 # Names as their words, joined; the likeliest first.
 _EXACT = (
@@ -58,12 +59,15 @@ def _likeliest(recipe: Recipe, schema: Schema, samples: dict[str, Sample]) -> st
     return next(filter(holds_times, complete), None)
 
 
-def choose_event_time(log: Log, recipe: Recipe, schema: Schema, samples: dict[str, Sample]) -> None:
+def choose_event_time(
+    log: Log, reading: Reading, schema: Schema, samples: dict[str, Sample]
+) -> None:
+    recipe, base = reading.recipe, reading.schema
     if log.has(JOINED_TIME):
         schema.time = JOINED_TIME
     elif recipe.time:
         schema.time = log.name(recipe.time, "the event time")
-    elif recipe.time is None:
+    elif recipe.time is None and (not base or base.time):  # A lineage without one stays so.
         schema.time = _likeliest(recipe, schema, samples)
     if schema.time:
         times = (field for field in schema.fields if isinstance(field, TimeField))

@@ -20,6 +20,9 @@ _ANY = (BooleanField, TimeField, NumberField, *_SEQUENCES)
 _ROUNDED_ID = r"^\d(\.\d{1,9}[Ee]|E)\+(1[1-9]|[2-9]\d)$"
 
 
+_ODD_SHARE = 0.001  # One odd id should not stop a night's retrain.
+
+
 def _as_declared(kind: str, sample: Sample) -> Guess:
     reason = f"declared as {kind}"
     if kind == "token":
@@ -47,7 +50,7 @@ def guess_type(sample: Sample, is_number: bool = False) -> Guess:
 
 
 def refuse_rounded_ids(sample: Sample) -> None:
-    if (rounded := sample.matching(_ROUNDED_ID)).any():
+    if sample.share(rounded := sample.matching(_ROUNDED_ID)) > _ODD_SHARE:
         raise UserError(
             f"Column {quoted(sample.name)} has ids such as "
             f"{quoted(sample.texts.filter(rounded)[0].as_py())}, which a spreadsheet has rounded, "

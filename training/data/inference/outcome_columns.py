@@ -96,9 +96,7 @@ def _set_only_when_clicked(
             keys = np.concatenate(list(log.map(partial(_keys_of, field))))[rows]
             departs = ~np.isin(keys, resting)
             # One of a feature's few values may just always be clicked.
-            is_told = _STATE_WORDS.intersection(name_words(field.name)) or _is_named_as_outcome(
-                field.name
-            )
+            is_told = (_STATE_WORDS | _OUTCOME_WORDS).intersection(name_words(field.name))
             if len(resting) == 1 or is_told or len(np.unique(keys[departs])) > 2 * len(resting):
                 yield field.name, _follows_clicks(field, departs, clicked[rows])
 
@@ -115,11 +113,8 @@ def _rank_correlation(first: Doubles, second: Doubles) -> float:
 def _follows_counts(field: Field, column: pa.Array, outcomes: Outcomes) -> str | None:
     """In a report, a column that is worked out from the clicks, or grows with them."""
     words = set(name_words(field.name))
-    if (
-        field.type == "number"
-        and words & _OUTCOME_WORDS
-        and words <= _OUTCOME_WORDS | _MEASURE_WORDS
-    ):
+    is_a_result = words & _OUTCOME_WORDS and words <= _OUTCOME_WORDS | _MEASURE_WORDS
+    if field.type == "number" and is_a_result:
         return "named as a result, beside counts of clicks"
     numbers = cells_of([column]).read(AS_NUMBER, field.gap_keys).numbers[:, 0]
     known = np.isfinite(numbers) & (outcomes.weights > 0)

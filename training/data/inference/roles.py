@@ -6,7 +6,13 @@ import pyarrow.compute as pc
 
 from model_store.common.compiled import Ints
 from model_store.common.errors import UserError, nearest, quoted
-from model_store.common.names import JOINED_REQUEST, JOINED_TIME, fold_name, name_words
+from model_store.common.names import (
+    JOINED_LABEL,
+    JOINED_REQUEST,
+    JOINED_TIME,
+    fold_name,
+    name_words,
+)
 from model_store.features.cells.values import AS_CATEGORY, AS_SEQUENCE
 from model_store.features.schema import FIELD_TYPES, Schema, make_field
 from model_store.features.types.base import Column, Field, Guess
@@ -75,17 +81,17 @@ class _Chooser:
         self.decimals = reading.decimals
         self.has_base = base is not None
         self.inherited = {fold_name(field.name): field for field in base.fields} if base else {}
-        self.configured = {fold_name(name): how for name, how in recipe.columns.items()}
+        self.configured = recipe.column
         self.optional = set(map(fold_name, recipe.optional))
         self.fixed = {fold_name(name): str(value) for name, value in recipe.training_only.items()}
         for name in [*recipe.columns, *recipe.keep, *recipe.optional, *recipe.training_only]:
             # Inherited settings may speak of columns that a later log lacks.
-            ignored = self.configured.get(fold_name(name)) == "ignore"
+            ignored = self.configured(name) == "ignore"
             if not (base and (ignored or fold_name(name) in self.inherited or name in recipe.keep)):
                 log.name(name, "named in the settings")
 
     def guess(self, sample: Sample) -> Guess:
-        how = self.configured.get(fold_name(sample.name))
+        how = self.configured(sample.name)
         known = self.inherited.get(fold_name(sample.name))
         if how == "ignore":
             return Guess(None, "configured")
@@ -110,7 +116,7 @@ class _Chooser:
         name = sample.name
         known = self.inherited.get(fold_name(name))
         kind = FIELD_TYPES[column.type]
-        if kind.rule == AS_CATEGORY:
+        if kind.rule == AS_CATEGORY and not self.log.has(JOINED_LABEL):
             refuse_rounded_ids(sample)
         column = column.model_copy()
         if not known or known.type != column.type:
@@ -144,7 +150,7 @@ class _Chooser:
         for name, known in self.inherited.items():
             if name in found:
                 ordered.append(found.pop(name))
-            elif self.configured.get(name) != "ignore" and not self.log.has(name):
+            elif self.configured(name) != "ignore" and not self.log.has(name):
                 if not known.optional and known.serving_value is None:
                     self._refuse_without(known.name)
                 ordered.append(make_field(known.model_dump(include=set(Field.model_fields))))
@@ -206,7 +212,7 @@ def decide_roles(log: Log, reading: Reading) -> tuple[Schema, list[Role]]:
             f"takes 1 to {MAX_FIELDS}. Constants and row ids do not count."
         )
     _share_vocabularies(schema.fields, {} if base else samples)
-    choose_event_time(log, recipe, schema, samples)
+    choose_event_time(log, reading, schema, samples)
     for name, field in fields.items():
         is_open = reading.column(name) is None
         cuts = _fit_lists(log, field, is_open) if isinstance(field, ListField) else []

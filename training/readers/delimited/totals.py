@@ -5,6 +5,7 @@ import numpy as np
 from model_store.features.cells.values import AS_NUMBER
 from training.readers.batch import Batch, matching
 from training.readers.reading import Reading
+from training.readers.source import MAX_LINE_BYTES
 
 # Not a campaign that is named "Total Gym".
 _TOTAL = r"(?i)^\s*(grand |sub)?(totals?|totale|totaal|gesamt|summe|итого|合計|总计)\s*($|:|[-—] )"
@@ -40,6 +41,8 @@ class Totals:
         is_named = ~is_nameless & ~is_total
         self._sum += numbers[is_named].sum()
         if self._sum > numbers[is_named].max(initial=0):
-            is_total |= is_nameless & (numbers >= _ROUNDING * self._sum)
+            # The rest of a long file is yet to be added up.
+            most = np.inf if batch.table.nbytes > MAX_LINE_BYTES / 2 else self._sum / _ROUNDING
+            is_total |= is_nameless & (numbers >= _ROUNDING * self._sum) & (numbers <= most)
         self._reading.count("Rows skipped as totals", is_total.sum())
         return batch.without(is_total)
