@@ -26,6 +26,7 @@ _SHORTFALL = 0.3
 _EVERY_VIEW = 0.98
 _FEWER_VIEWS = 0.8
 _VOLUME_FACTOR = 8
+_BRIEF_SECONDS = 12 * 3600
 
 
 class _Margin(NamedTuple):
@@ -141,9 +142,9 @@ def _check_views(now: Measured, earlier: list[Profile]) -> Iterator[Finding]:
 def _check_signal(now: Measured, earlier: list[Profile], bundle: Bundle) -> Iterator[Finding]:
     """If tastes have changed, the version fails too, but the log still has patterns of its own."""
     profile, chance = now.profile, _SIGNIFICANT * now.auc_error
-    usual = _Usual(each.auc for each in earlier) or _Usual(
-        [bundle.manifest.metrics["valid"]["auc"]]
-    )
+    valid = bundle.manifest.metrics["valid"]
+    least_valid = (valid.get("auc_interval") or [valid["auc"]])[0]
+    usual = _Usual(each.auc for each in earlier) or _Usual([least_valid])
     if profile.auc is None or profile.own_auc is None or not usual:
         return
     # Each as its lead over a guess. A smaller log shows less of its own patterns.
@@ -238,6 +239,13 @@ def _check_volume(now: Profile, earlier: list[Profile]) -> Iterator[Finding]:
         )
 
 
+def _is_brief(bundle: Bundle) -> bool:
+    """A few hours do not show that any of a field's values last until the next day."""
+    logs = bundle.manifest.lineage.sources
+    first, last = (logs[0].first_time, logs[-1].last_time) if logs else (None, None)
+    return bool(first and last and 0 < last - first < _BRIEF_SECONDS)
+
+
 def check_log(now: Measured, earlier: list[Profile], scorer: Scorer) -> list[Finding]:
     """`scorer` is the version that measured the log."""
     findings = [
@@ -250,7 +258,8 @@ def check_log(now: Measured, earlier: list[Profile], scorer: Scorer) -> list[Fin
     in_training = profile_training_rows(scorer)
     for name, profile in now.profile.fields.items():
         before = [each.fields[name] for each in earlier if name in each.fields]
-        if finding := _check_field(name, profile, before or [in_training[name]], now.sampled_rows):
+        finding = _check_field(name, profile, before or [in_training[name]], now.sampled_rows)
+        if finding and (before or finding.check != "unseen" or not _is_brief(scorer.bundle)):
             findings.append(finding)
     # A broken field or click rate weakens the signal as well, and is the cause to name. Shuffled
     # labels in turn leave page views without a click.

@@ -86,6 +86,14 @@ def _effective_rows(outcomes: Outcomes, times: Doubles | None) -> float:
     return min(independent, rate * (1 - rate) / variance) if variance else independent
 
 
+def _effective_impressions(probabilities: Doubles, outcomes: Outcomes) -> float:
+    """A row of counts is many trials, so only the version's error on it makes it less sure."""
+    weights, rate = outcomes.weights, outcomes.click_rate
+    level = rate / np.average(probabilities, weights=weights)
+    errors = weights * (outcomes.labels - level * probabilities) / weights.sum()
+    return float(rate * (1 - rate) / (errors @ errors)) if rate and errors.any() else weights.sum()
+
+
 def measure_log(scorer: Scorer, intake: Intake, rows: np.ndarray, negative_rate: float) -> Measured:
     schema = scorer.bundle.schema
     buckets = scorer.mapped(file_names.DRIFT_BUCKETS)
@@ -138,5 +146,7 @@ def measure_log(scorer: Scorer, intake: Intake, rows: np.ndarray, negative_rate:
     effective_rows = _effective_rows(
         every_row, None if intake.times is None else intake.times[rows]
     )
+    if intake.schema.impressions:
+        effective_rows = max(effective_rows, _effective_impressions(probabilities, sampled))
     auc_error = (sum(1 / max(count, 1) for count in sampled.class_rows) / 12) ** 0.5
     return Measured(profile, effective_rows, len(probabilities), auc_error, stretch)

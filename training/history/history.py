@@ -95,6 +95,18 @@ class History:
         forgotten = rows.times <= (self.summary.forgotten_until or -np.inf)
         return np.asarray(rows.shared_with(np.concatenate([self.ids[:0], *earlier])) | forgotten)
 
+    def _every_row(self, rows: HashedRows) -> np.ndarray | None:
+        """Where a log without times has all that was learned and little more, in any order."""
+        if rows.times is not None or not len(self.ids) <= len(rows.ids) <= 2 * len(self.ids):
+            return None
+        known = np.zeros(len(rows.ids), bool)
+        for ids in self._ids_by_log():
+            found = are_among(rows.take(~known).ids, ids)
+            if found.sum() < len(ids):
+                return None
+            known[~known] = found
+        return known
+
     def knows(self, rows: HashedRows) -> np.ndarray:
         """Which rows the lineage has had, its reserved ones included.
 
@@ -109,7 +121,8 @@ class History:
                 is_unmatched[at] = found.sum() < log.rows
                 known |= found
         if not known.any():
-            return self._has_ids(rows, is_unmatched)
+            whole = self._every_row(rows)
+            return self._has_ids(rows, is_unmatched) if whole is None else whole
         if not known.all():
             known[~known] = self._has_ids(rows.take(~known), is_unmatched)
         return known

@@ -181,6 +181,14 @@ class HashedRows:
         is_whole = found.sum() == len(earlier_ids) and (by_chance < 1 or found.all())
         return found if is_whole or shares[0] > by_chance else np.zeros_like(found)
 
+    def beside(self, chosen: np.ndarray) -> np.ndarray:
+        """The rows of each time and file of which a good share is among these."""
+        if self.times is None:
+            return np.zeros_like(chosen)
+        files = np.searchsorted(self.file_starts, np.arange(len(chosen)), "right")
+        groups = np.unique(files * len(chosen) + self._moments, return_inverse=True)[1]
+        return np.asarray((np.bincount(groups, chosen) / np.bincount(groups) > 0.1)[groups])
+
     def take(self, rows: np.ndarray) -> "HashedRows":
         contents = Contents._make(each[rows] for each in self.contents)
         return HashedRows(contents, None if self.times is None else self.times[rows])

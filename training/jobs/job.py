@@ -131,12 +131,15 @@ class _Retraining:
         return plan
 
     def _hold_log(self, plan: Plan, intake: Intake) -> None:
-        if plan.checked is not None and plan.checked.any():
-            is_one_row = any(finding.check == "outlier" for finding in plan.check.findings)
-            clicks = 0 if is_one_row else intake.outcomes.take(plan.checked).class_rows[0]
-            set_aside(self._store, self._id, intake.hashed, plan.checked, clicks)
+        self._notes = []
+        if plan.checked is not None and plan.suspect is not None and plan.suspect.any():
+            others = plan.checked & ~plan.suspect
+            clicks = intake.outcomes.take(plan.suspect).class_rows[0]
+            checks = {finding.check for finding in plan.check.findings}
+            set_aside(self._store, self._id, intake.hashed, plan.suspect, others, clicks, checks)
+            if others.any():
+                self._notes = ["Sent again as it is, its other rows will be learned."]
         reason = _why_held(self._id, plan.check.findings)
-        self._notes = ["Sent again as it is, its other rows will be learned."] * plan.has_good_rows
         with self._jobs.editing(self._id) as job:
             job.gate = Verdict(
                 passed=False, reason=reason, compared_with=plan.gate.baseline.version

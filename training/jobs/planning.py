@@ -19,18 +19,16 @@ from training.data.intake import Intake
 from training.data.prepare import rows_learned
 from training.evaluate.data_check import check_log
 from training.evaluate.gate import Gate, LossChange, has_enough, other_outcome, weigh
-from training.evaluate.log_parts import usual_parts
+from training.evaluate.log_parts import check_part, parts_of
 from training.evaluate.profiling import measure_log
 from training.evaluate.scoring import score_rows, some_of
 from training.evaluate.time_check import check_times
 from training.history.history import History, learned_by
 from training.history.split import RESERVED
-from training.history.suspects import find_suspects, held_rows
+from training.history.suspects import find_suspects, held_rows, replaces_suspect
 from training.jobs.start import Start, fits_weights_of, trains_alike
 
 _SAME_END_SECONDS = 600
-# The later a part, the more of its ids are new; and the first and last may be stubs.
-_UNLIKE_IN_PARTS = ("unseen", "volume")
 
 
 @dataclass
@@ -42,9 +40,9 @@ class Plan:
     # Why the new version cannot be compared with the active one, if it cannot
     incomparable: str | None = None
     check: DataCheck = dataclasses.field(default_factory=DataCheck)
-    # The new rows that the findings concern, and whether there are others
+    # The new rows, and those of them that the findings concern
     checked: np.ndarray | None = None
-    has_good_rows: bool = False
+    suspect: np.ndarray | None = None
 
 
 def why_incomparable(intake: Intake, active: Bundle) -> str | None:
@@ -93,7 +91,7 @@ class Planner:
         plan.unlearned = ~learned_by(active, history, intake.hashed)
         known = self._find_known()
         retrain.skipped = self._find_suspect(known)
-        plan.checked = ~known & ~retrain.skipped
+        plan.checked = plan.suspect = ~known & ~retrain.skipped
         retrain.profiles = self._history.summary.profiles if self._history else []
         if plan.checked.any():
             self._check_rows(plan.checked, plan)
@@ -115,8 +113,18 @@ class Planner:
         """The rows that the lineage has had already."""
         hashed = self._intake.hashed
         if self._history:
-            return self._history.knows(hashed)
+            known = self._history.knows(hashed)
+            return known | self._find_restated(known) if self._intake.schema.impressions else known
         return self._nothing | (hashed.fingerprint == self._start.rows_from.manifest.fingerprint)
+
+    def _find_restated(self, known: np.ndarray) -> np.ndarray:
+        """Ad platforms correct their recent days. Such a day comes again with some rows changed."""
+        restated = self._intake.hashed.beside(known) & ~known
+        if restated.any():
+            self._check.notes.append(
+                f"{restated.sum():,} rows restate a time that has been learned, and are left out."
+            )
+        return np.asarray(restated)
 
     def _find_suspect(self, known: np.ndarray) -> np.ndarray:
         """The rows of earlier suspect logs. A log with nothing else is checked again instead."""
@@ -145,7 +153,9 @@ class Planner:
     def _check_rows(self, rows: np.ndarray, plan: Plan) -> None:
         intake, retrain = self._intake, plan.retrain
         if self._goes_on:
-            self._check.findings += check_times(intake, rows, self._start.rows_from)
+            is_awaited = replaces_suspect(self._store, intake.time_range(rows))
+            found = check_times(intake, rows, self._start.rows_from)
+            self._check.findings += [f for f in found if not (is_awaited and f.check == "late")]
         try:
             scorer = Scorer(self._start.weights_from)
             measured = measure_log(scorer, intake, rows, self._recipe.negative_rate)
@@ -162,19 +172,17 @@ class Planner:
         """In a log that catches up on several days, the good ones would hide a broken one."""
         intake, findings = self._intake, []
         suspect = self._nothing.copy()
-        for name, part in usual_parts(intake, rows, self._start.rows_from.manifest.lineage):
-            measured = measure_log(scorer, intake, part, self._recipe.negative_rate)
-            for finding in check_log(measured, plan.retrain.profiles, scorer):
-                if finding.check not in _UNLIKE_IN_PARTS:
-                    finding.message = f"in {name}, {finding.message}"
-                    findings.append(finding)
-                    suspect |= part
+        for part in parts_of(intake, rows, self._start.rows_from.manifest.lineage):
+            measured = measure_log(scorer, intake, part.rows, self._recipe.negative_rate)
+            if found := check_part(part, measured, plan.retrain.profiles, scorer):
+                findings += found
+                suspect |= part.rows
         pooled = {finding.check for finding in self._check.findings}
         has_good_rows = bool((suspect != rows).any())
         explains_all = pooled <= {finding.check for finding in findings}
         if findings and explains_all and (has_good_rows or not pooled):
             self._check.findings = findings
-            plan.checked, plan.has_good_rows = suspect, has_good_rows
+            plan.suspect = suspect
 
     def _name_corrections(self, known: np.ndarray, new: np.ndarray) -> None:
         """If most of a log is known, and the rest lies among it, the rest alone looks broken."""

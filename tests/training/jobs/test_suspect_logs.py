@@ -326,3 +326,50 @@ def test_hours_with_a_wrong_year_are_held(daily):
     seconds = table["timestamp"].to_numpy() + (np.arange(8000) > 6000) * 365 * days.DAY
     assert checks(daily.send(days.replaced(table, "timestamp", seconds))) == [("gap", None)]
     assert checks(daily.send(1)) == []
+
+
+def test_a_day_inside_a_log_is_found_after_a_long_first_log_and_can_follow_mended(daily, tmp_path):
+    daily.store = Store(tmp_path / "week")
+    daily.send(pa.concat_tables(daily.table(day, 3000) for day in range(7)), model="lr")
+    later = [daily.table(day, 3000) for day in range(7, 10)]
+    log = pa.concat_tables([later[0], with_clicks_lost(later[1], 0.6), later[2]])
+    assert checks(daily.send(log)) == [("click_rate", None)]
+    assert daily.rows_learned(daily.send(log).version) == 27_000
+    assert daily.rows_learned(daily.send(later[1]).version) == 30_000
+
+
+def test_accepting_a_log_learns_its_good_days_too(daily):
+    held = daily.send(pa.concat_tables([daily.table(1), with_clicks_lost(daily.table(2), 0.6)]))
+    job = run_queued(daily.store, Jobs(daily.store).accept(held.job_id), daily.folder)
+    assert daily.rows_learned(job.version) == 3 * 8000
+
+
+def test_an_export_of_everything_in_another_order_adds_only_its_new_rows(daily, tmp_path):
+    daily.store = Store(tmp_path / "coarse")
+    tables = [coarse(daily, seed, None) for seed in range(3)]
+    for table in tables[:2]:
+        daily.send(table, model="lr")
+    job = daily.send(pa.concat_tables(tables).sort_by("category"))
+    assert daily.rows_learned(job.version) == 12_000
+
+
+def test_a_report_with_a_few_huge_rows_is_checked_and_may_restate_a_day(daily, tmp_path):
+    keywords = np.random.default_rng(0)
+    sizes, rates = keywords.lognormal(4, 1.8, 2000), keywords.uniform(0.01, 0.06, 2000)
+
+    def report(day, share=1.0):
+        random = np.random.default_rng(day)
+        shown = random.poisson(sizes) + 1
+        counts = {"impressions": shown, "clicks": random.binomial(shown, rates * share)}
+        names = {"keyword": [f"k{n % 700}" for n in range(2000)], "device": list("abcd") * 500}
+        return pa.table(names | {"date": [f"2024-03-{day:02}"] * 2000} | counts)
+
+    daily.store = Store(tmp_path / "reports")
+    assert not any(daily.send(report(day), model="lr").is_suspect for day in range(1, 4))
+    assert checks(daily.send(report(4, 0.4))) == [("click_rate", None)]
+    restated = report(3)
+    more = (restated["impressions"].to_numpy() > 200) * 1
+    restated = days.replaced(restated, "clicks", restated["clicks"].to_numpy() + more)
+    job = daily.send(pa.concat_tables([restated, report(4)]))
+    assert "restate" in job.reason
+    assert daily.rows_learned(job.version) == 8000
