@@ -37,8 +37,10 @@ def _numbers_by_time(times: Doubles, recent: list[SourceLog]) -> Ints | None:
         return None
     step = np.diff(moments).min()  # A day, if the log has only dates.
     span = moments[-1] - moments[0] + step
-    as_usual = round(span / (np.median(spans) + step))
-    days = min(round(span / _DAY), len(times) // _FEWEST_ROWS)
+    is_larger = len(times) >= 1.5 * np.median([log.rows for log in recent])
+    as_usual = round(span / (np.median(spans) + step)) if is_larger else 1
+    # On a quiet site, a few users make up a day.
+    days = round(span / _DAY) if len(times) / (span / _DAY) >= _FEWEST_ROWS else 1
     count = min(max(as_usual, days), _MOST_PARTS)
     return np.asarray((times - moments[0] + step / 2) * count // span, np.int64)
 
