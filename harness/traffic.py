@@ -18,7 +18,7 @@ _SPELLINGS = {
     "item_id": [None, "", " i3 ", "e\u0301", "\x00\x1f", "x" * 4096, 7, 7.0, True, 2**64],
     "price": [None, "NaN", float("nan"), float("inf"), "1e3", -0.0, 1e300, 3],
     "member": [None, "YES", 0, "f"],
-    "timestamp": [None, "2024-03-01 10:00", "1 March 2024", 1709287200123456789],
+    "timestamp": [None, "2024-03-01 10:00", "1 March 2024", 1709287200.123456],
     "history": [None, [], "['i1', \"i'2\"]", ["i1", None, 2], ["\x01" * 400] * 20, "i4"],
     "taste": [None, "[0.1, 2]", [1e-30, 1e30]],
     "page": [None, "\N{SLIGHTLY SMILING FACE}", -1],

@@ -22,6 +22,7 @@ from model_store.features.types.number import NumberField
 from model_store.features.types.timestamp import TimeField
 from model_store.features.types.vector import VectorField
 
+MAX_FIELDS = 1000
 FIELD_TYPES: dict[FieldType, type[Field]] = {
     "category": CategoryField,
     "number": NumberField,

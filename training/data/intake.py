@@ -10,17 +10,15 @@ import numpy as np
 from model_store.bundle.lineage import SourceFile
 from model_store.bundle.reader import Bundle
 from model_store.common.compiled import Doubles
-from model_store.common.errors import UserError
 from model_store.common.names import JOINED_LABEL, JOINED_TIME, fold_name
 from model_store.common.text import format_time
-from model_store.features.requests.limits import MAX_KEYS
 from model_store.features.schema import Schema
 from model_store.recipe import Recipe
 from training.common.metrics import FEWEST_CLICKS
 from training.common.outcomes import Outcomes, join_outcomes
 from training.data.inference.outcome_columns import find_outcome_columns
 from training.data.inference.role_table import format_roles
-from training.data.inference.roles import MAX_FIELDS, decide_roles
+from training.data.inference.roles import decide_roles
 from training.data.labelled import read_labelled
 from training.data.labels import read_event_times, read_outcomes
 from training.data.log import Log
@@ -138,17 +136,11 @@ def take_in(log: Log, schema: Schema, recipe: Recipe, hashed_columns: list[str] 
 
 
 def read_log(paths: list[Path], reading: Reading, folder: Path) -> Log:
-    def checked(batch: Batch) -> Batch:
-        used = sum(reading.column(name) != "ignore" for name in batch.table.column_names)
-        if used > MAX_KEYS:
-            raise UserError(
-                f'{batch.path} has {used:,} columns that are not set to "ignore"; the limit is '
-                f"{MAX_KEYS:,}, of which a model takes {MAX_FIELDS:,}."
-            )
+    def lenient_if_joined(batch: Batch) -> Batch:
         # Joined feedback has keys that no version checked, and nobody can mend it.
         return replace(batch, lenient=batch.has(JOINED_LABEL) and batch.has(JOINED_TIME))
 
-    return Log(map(checked, read_labelled(paths, reading)), folder)
+    return Log(map(lenient_if_joined, read_labelled(paths, reading)), folder)
 
 
 def take_in_new(

@@ -20,7 +20,7 @@ from training.readers.source import Source
 
 def _read_rows(source: Source) -> Iterator[Batch]:
     def as_named_before(batch: Batch) -> Batch:
-        names = source.reading.spelt_as_before(batch.table.column_names)
+        names = source.known_names(batch.table.column_names)
         return replace(batch, table=batch.table.rename_columns(names))
 
     batches = map(as_named_before, map(with_partitions, read_file(source)))

@@ -10,6 +10,8 @@ from typing import NoReturn
 import pyarrow as pa
 
 from model_store.common.errors import UserError
+from model_store.features.requests.limits import MAX_KEYS
+from model_store.features.schema import MAX_FIELDS
 from training.readers.reading import Reading
 
 # By content, since an upload has no file name.
@@ -70,3 +72,14 @@ class Source:
     def check_columns(self, count: int) -> None:
         if count > MAX_COLUMNS:
             raise UserError(f"{self.path} has more than the limit of {MAX_COLUMNS:,} columns.")
+
+    def known_names(self, names: list[str]) -> list[str]:
+        """The columns' names as the log spells them, unless they are too many to train on."""
+        names = self.reading.spelt_as_before(names)
+        used = sum(self.reading.column(name) != "ignore" for name in names)
+        if used > MAX_KEYS and not self.reading.schema:
+            raise UserError(
+                f'{self.path} has {used:,} columns that are not set to "ignore"; the limit is '
+                f"{MAX_KEYS:,}, of which a model takes {MAX_FIELDS:,}."
+            )
+        return names

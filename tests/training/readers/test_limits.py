@@ -1,6 +1,7 @@
 """Small files that stand for far more than memory holds."""
 
 import gzip
+import os
 import subprocess
 
 import numpy as np
@@ -43,6 +44,7 @@ def wide(path):
 def test_each_is_refused_under_a_cap_of_1_gb(tmp_path, write, message):
     write(tmp_path / "log")
     command = ["prlimit", f"--data={2**30}", *CTRSERVE, "inspect", tmp_path / "log"]
-    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    env = os.environ | {"OMP_NUM_THREADS": "2"}  # Each thread's stack and buffers count.
+    done = subprocess.run(command, capture_output=True, text=True, check=False, env=env)
     assert done.returncode == 2
     assert message in done.stderr

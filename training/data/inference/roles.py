@@ -14,7 +14,7 @@ from model_store.common.names import (
     name_words,
 )
 from model_store.features.cells.values import AS_CATEGORY, AS_SEQUENCE
-from model_store.features.schema import FIELD_TYPES, Schema, make_field
+from model_store.features.schema import FIELD_TYPES, MAX_FIELDS, Schema, make_field
 from model_store.features.types.base import Column, Field, Guess
 from model_store.features.types.category import ROW_ID, CategoryField
 from model_store.features.types.lists import ListField
@@ -32,7 +32,6 @@ from training.readers.reading import Reading
 
 _SAMPLE_ROWS = 50_000
 _SAMPLE_VALUES = 10_000_000
-MAX_FIELDS = 1000
 # Names as their words, joined.
 _HISTORY_WORDS = {"history", "hist", "sequence", "seq"}
 

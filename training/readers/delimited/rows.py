@@ -130,7 +130,7 @@ def read_delimited(source: Source, head: str) -> Iterator[Batch]:
     next(source.lines(MAX_LINE_BYTES))  # So that a first line past the limit is refused as that.
     reading = source.reading
     layout = find_layout(source, head)
-    layout.names = reading.spelt_as_before(layout.names)
+    layout.names = source.known_names(layout.names)
     counts = reading.count_columns(layout.names)
     numbers = NumberStyles(reading, layout.delimiter, counts or ())
     totals = Totals(reading, counts[1]) if counts else None
