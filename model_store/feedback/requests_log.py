@@ -53,7 +53,8 @@ def _checksum(batch: pa.RecordBatch) -> bytes:
 def _read_stream(file: pa.NativeFile, options: pa.ipc.IpcReadOptions) -> pa.Table:
     batches = []
     stream = pa.ipc.open_stream(file, options=options)
-    if stream.schema.names != _SCHEMA.names[: max(len(stream.schema), _BEFORE_THE_BODY)]:
+    names = stream.schema.names[: len(_SCHEMA)]  # A later release may add more.
+    if names != _SCHEMA.names[: max(len(names), _BEFORE_THE_BODY)]:
         raise pa.ArrowInvalid("its columns are damaged")
     for batch, notes in stream.iter_batches_with_custom_metadata():
         batch.validate(full=True)

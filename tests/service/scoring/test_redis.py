@@ -1,15 +1,19 @@
+import asyncio
 import signal
-import time
-from concurrent.futures import ThreadPoolExecutor
+import threading
 
 import numpy as np
 import pytest
+import redis
 
 from harness.processes import wait_for
 from harness.redis_servers import Redis, RedisCluster
 from harness.server import Server
 from model_store.common.errors import UserError
-from service.scoring.redis_tier import check_url
+from model_store.common.failures import Failures
+from service.scoring.redis_tier import RedisCache, check_url
+from service.settings import Settings
+from service.telemetry.tally import Tally
 
 ALL_IN_REDIS = {"local_tier_mb": 0, "redis_deadline_ms": 200}
 
@@ -125,16 +129,14 @@ def test_a_wrong_password_is_said(store, cache, records, plain):
         assert "mistaken" not in server.output
 
 
-def test_a_read_that_waits_holds_up_no_other_route(store, cache, records, plain):
-    options = {"redis_url": cache.url, "local_tier_mb": 0, "redis_deadline_ms": 5000}
-    with Server(store.root, **options) as server, ThreadPoolExecutor(1) as pool:
-        wait_until_all_hit(server, records[:1], plain[:1])
-        before = server.metric("embedding_lookups_total")
-        errors = server.metric("redis_errors_total", call="read")
-        cache.client.client_pause(60_000)
-        scoring = pool.submit(server.scores, records[:1])
-        time.sleep(0.1)
-        # A blocked loop could answer only once the read had failed, and been counted.
-        assert server.metric("redis_errors_total", call="read") == errors
-        assert scoring.result() == plain[:1]
-        assert server.metric("embedding_lookups_total") > before
+def test_the_loop_runs_while_a_read_waits(cache, monkeypatch):
+    tier = RedisCache(Settings(redis_url=cache.url, redis_deadline_ms=1000), Tally(Failures()))
+    wait_for(lambda: asyncio.run(tier.read([b"key"])))
+    loop_has_run = threading.Event()
+    monkeypatch.setattr(redis.Redis, "mget", lambda *_: [loop_has_run.wait(5)])
+
+    async def read():
+        asyncio.get_running_loop().call_soon(loop_has_run.set)
+        return await tier.read([b"key"])
+
+    assert asyncio.run(read()) == [True]
