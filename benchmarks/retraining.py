@@ -40,8 +40,14 @@ def from_scratch(folder, paths, day):
         result = common.train(
             paths[0], folder / "scratch", *paths[1 : day + 1], *settings, env=ONE_THREAD
         )
-        kept.write_text(json.dumps(result["metrics"]["test"] | {"seconds": result["seconds"]}))
+        kept.write_text(json.dumps(result["metrics"]["test"]))
     return json.loads(kept.read_text())
+
+
+def scratch_seconds(folder, paths):
+    shutil.rmtree(folder / "scratch", ignore_errors=True)
+    arguments = *paths[1:], "--config", folder / "settings.toml"
+    return common.train(paths[0], folder / "scratch", *arguments, env=ONE_THREAD)["seconds"]
 
 
 def retrain(server, path, **settings):
@@ -121,7 +127,8 @@ def play(options, name):
     for fault, held, named, reason in saboteur.results:
         if not (held and named):
             print(f"{name} missed {fault}: {reason}")
-    return summary(name, served, scratch, jobs, saboteur.results)
+    seconds = scratch_seconds(folder, paths[: last + 1])  # Now, while the machine is as it was.
+    return summary(name, served, scratch, seconds, jobs, saboteur.results)
 
 
 def level(figures):
@@ -137,10 +144,10 @@ def level(figures):
     return f"{overall:.3f}; {near} of {len(figures)}"
 
 
-def summary(name, served, scratch, jobs, planted):
+def summary(name, served, scratch, theirs, jobs, planted):
     gap = mean(day["logloss"] for day in served) / mean(day["logloss"] for day in scratch) - 1
     live = sum(job["activated"] for job in jobs)
-    ours, theirs = jobs[-1]["seconds"], scratch[-1]["seconds"]
+    ours = jobs[-1]["seconds"]
     return [
         name,
         f"{gap:+.2%}",
