@@ -16,6 +16,7 @@ from benchmarks.serving import WORKLOADS
 from harness.processes import CTRSERVE
 from harness.server import Server
 from model_store.registry.paths import created
+from model_store.registry.store import Store
 from training.synthetic import criteo_shaped, shop
 
 FORMATS = ("CSV", "CSV with decimal commas", "Gzipped CSV", "Parquet", "JSON Lines", "libffm")
@@ -36,7 +37,15 @@ def print_ratios(title, runs, form):
 
 
 def serving(options):
-    store = common.served_store(options.work)
+    # The other trains it, since a later release opens an earlier one's store.
+    store = Store(options.work / "store-of-the-other-release")
+    if not store.versions():
+        settings = common.ONE_EPOCH | {"model": "edcn", "refine": "frnet"}
+        config = common.write_config(options.work / "served.toml", settings)
+        arguments = common.synthetic_log(options.work, 500_000), "--config", config
+        common.run(
+            *checkouts(options)["other"], *CTRSERVE, "train", *arguments, "--store", store.root
+        )
     bodies = {
         workload: common.write_bodies(
             options.work / f"bodies-{place}-False", common.requests_of(size, with_context)

@@ -101,6 +101,12 @@ class Recipe(Strict):
     weight: str | None = None
     negative_rate: Annotated[float, Field(gt=0, le=1)] = 1.0
 
+    tables: list[str] = Field([], max_length=16, fail_fast=True)
+    table_times: dict[str, str | Literal[False]] = {}
+    live: bool | Annotated[list[str], Field(max_length=256, fail_fast=True)] = False
+    live_delay: Annotated[float, Field(ge=1, le=30 * 86_400)] = 300
+    user: str | None = None
+
     min_count: PositiveInt = 2
     max_values: PositiveInt = 10_000_000
     knots: Annotated[int, Field(ge=2, le=256)] = 16

@@ -14,8 +14,8 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
 from model_store.common.errors import UserError
-from service.api import explain, feedback, health, open_inference, predict
-from service.api.admin import jobs, monitoring, schedule, versions
+from service.api import events, explain, feedback, health, open_inference, predict
+from service.api.admin import jobs, memory, monitoring, schedule, versions
 from service.api.gateway import Gateway
 from service.api.replies import Error, error_response
 from service.scoring.version_watcher import VersionWatcher
@@ -55,14 +55,22 @@ def _add_routes(api: FastAPI, worker: Worker) -> None:
     key = _documented_key("API key") if settings.api_key else []
     for router in (
         predict.routes(engine),
-        explain.routes(engine, watcher),
+        explain.routes(engine, watcher, worker.memory_watcher, settings),
         feedback.routes(worker.feedback, watcher),
+        events.routes(worker.memory_watcher, worker.tally),
     ):
         api.include_router(router, tags=["scoring"], dependencies=key)
     api.include_router(open_inference.routes(engine, watcher, settings), dependencies=key)
     api.include_router(
         health.routes(
-            store, watcher, worker.replica_tally, worker.log, worker.vitals, settings, worker.device
+            store,
+            watcher,
+            worker.memory_watcher,
+            worker.replica_tally,
+            worker.log,
+            worker.vitals,
+            settings,
+            worker.device,
         ),
         tags=["operations"],
     )
@@ -71,6 +79,7 @@ def _add_routes(api: FastAPI, worker: Worker) -> None:
         versions.routes(store, settings.swap_timeout_seconds),
         jobs.routes(store, settings),
         monitoring.routes(store, watcher, worker.log),
+        memory.routes(store, worker.memory_watcher, worker.chores, settings),
         schedule.routes(store, settings.log_impressions),
     ):
         api.include_router(router, prefix="/admin", tags=["admin"], dependencies=token)

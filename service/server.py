@@ -1,10 +1,14 @@
 """Starting uvicorn, and the application in each of its workers."""
 
 import os
+import shutil
 import signal
 import socket
 import sys
 import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import loky
@@ -14,23 +18,27 @@ from starlette.types import ASGIApp
 
 from model_store.common.data_models import Strict
 from model_store.common.errors import UserError
+from model_store.common.files import is_locked, locked
 from model_store.common.logging import configure_logging
 from model_store.common.processes import exit_with_parent
 from model_store.feedback.settings import set_window
 from model_store.registry.store import Store
 from model_store.scoring.runtime import Device, choose_device
+from service.chores import Chores
 from service.settings import Settings
 
 # uvicorn starts workers by import name, so the settings travel in the environment.
 _PLAN_VARIABLE = "_CTRSERVE_PLAN"
 _MAX_DEFAULT_WORKERS = 8
+_FOLDER_PREFIX, _FOLDER_LOCK = "ctrserve-replica-", "replica.lock"
 _log = structlog.get_logger()
 
 
 class _Plan(Strict):
     settings: Settings
     device: Device
-    snapshots: Path | None
+    folder: Path
+    chores: Chores
     supervisor: int
 
 
@@ -43,7 +51,7 @@ def worker_app() -> ASGIApp:
         configure_logging()
         exit_with_parent(plan.supervisor)
         choose_device(plan.device)
-    return create_app(Worker(plan.settings, plan.device, plan.snapshots))
+    return create_app(Worker(plan.settings, plan.device, plan.folder, plan.chores))
 
 
 def _completed(settings: Settings, device: Device) -> Settings:
@@ -69,7 +77,7 @@ def _completed(settings: Settings, device: Device) -> Settings:
     if not settings.admin_token:
         settings.admin_token = store.secret(store.paths.admin_token)
         _log.info("the admin token is in a file", path=str(store.paths.admin_token))
-    if settings.log_impressions and not settings.feedback_key:
+    if not (settings.feedback_key or store.is_read_only):
         settings.feedback_key = store.secret(store.paths.feedback_key)
         _log.info("the feedback key is in a file", path=str(store.paths.feedback_key))
     return settings
@@ -90,14 +98,28 @@ def prepare(settings: Settings) -> tuple[Settings, Device]:
     device, reason = choose_device(settings.device)
     _check_address(settings.host, settings.port)
     if settings.redis_url:
-        from service.scoring.redis_tier import check_url
+        from service.scoring.redis_cache import check_url
 
         check_url(settings.redis_url)
     _log.info("chose the device", device=device, reason=reason)
     return _completed(settings, device), device
 
 
-def serve(settings: Settings, device: Device) -> None:
+@contextmanager
+def _replica_folder() -> Iterator[Path]:
+    """Encoded tables make it large, so any that a killed replica left is removed."""
+    for old in Path(tempfile.gettempdir()).glob(f"{_FOLDER_PREFIX}*/{_FOLDER_LOCK}"):
+        with suppress(OSError):
+            if time.time() - old.stat().st_mtime > 1 and not is_locked(old):
+                shutil.rmtree(old.parent)
+    with (
+        tempfile.TemporaryDirectory(prefix=_FOLDER_PREFIX, ignore_cleanup_errors=True) as name,
+        locked(Path(name, _FOLDER_LOCK)),
+    ):
+        yield Path(name)
+
+
+def serve(settings: Settings, device: Device, chores: Chores) -> None:
     _log.info(
         "starting",
         url=f"http://{settings.host}:{settings.port}",
@@ -106,9 +128,10 @@ def serve(settings: Settings, device: Device) -> None:
     )
     # uvicorn raises SIGTERM again once it has drained; leave through the usual clean-up.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    with tempfile.TemporaryDirectory(prefix="ctrserve-") as folder:
-        snapshots = Path(folder) if settings.workers != 1 else None
-        plan = _Plan(settings=settings, device=device, snapshots=snapshots, supervisor=os.getpid())
+    with _replica_folder() as folder:
+        plan = _Plan(
+            settings=settings, device=device, folder=folder, chores=chores, supervisor=os.getpid()
+        )
         os.environ[_PLAN_VARIABLE] = plan.model_dump_json()
         uvicorn.run(
             f"{__name__}:{worker_app.__name__}",

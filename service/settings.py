@@ -29,12 +29,14 @@ class Settings(WorkerSettings, LoopSettings):
 
     admin_token: str | None = Field(None, description="Token for /admin [default: generated]")
     api_key: str | None = Field(None, description="Key for scoring [default: none needed]")
-    feedback_key: str | None = Field(None, description="Key for /feedback [default: generated]")
+    feedback_key: str | None = Field(
+        None, description="Key for /feedback and /events [default: generated]"
+    )
 
-    redis_url: str | None = Field(None, description="Redis for embeddings past the local tier")
+    redis_url: str | None = Field(None, description="Redis for users' rows and rare embeddings")
     redis_cluster: bool = Field(False, description="The URL names a node of a Redis Cluster")
     redis_deadline_ms: PositiveFloat = Field(10, description="Longest wait for a Redis read")
-    redis_ttl_seconds: PositiveInt = Field(86400, description="Life of a cached embedding")
+    redis_ttl_seconds: PositiveInt = Field(86400, description="Life of a cached value")
     local_tier_mb: float = Field(256, ge=0, description="Hot embeddings kept in memory, with Redis")
 
     max_body_mb: PositiveFloat = Field(16, description="Largest request body")

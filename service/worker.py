@@ -12,13 +12,16 @@ from pathlib import Path
 
 from model_store.common.failures import Failures
 from model_store.registry.heartbeats import Presence, Statistics
+from model_store.registry.paths import created
 from model_store.registry.store import Store
 from model_store.scoring.runtime import Device
 from model_store.scoring.scorer import Scorer
+from service.chores import Chores
 from service.scoring.engine import Engine
 from service.scoring.loaded_version import LoadedVersion
+from service.scoring.memory_watcher import Loop, MemoryWatcher
 from service.scoring.version_watcher import VersionWatcher
-from service.settings import MEGABYTE, Settings
+from service.settings import Settings
 from service.telemetry.feedback_writer import FeedbackWriter
 from service.telemetry.impression_log import ImpressionLog
 from service.telemetry.replica_tally import SNAPSHOT_SECONDS, ReplicaTally
@@ -35,20 +38,22 @@ def _is_running(task: asyncio.Task[None]) -> bool:
 
 
 class Worker:
-    def __init__(self, settings: Settings, device: Device, snapshots: Path | None = None) -> None:
-        """The workers of one replica share their counters through the `snapshots` folder."""
+    def __init__(self, settings: Settings, device: Device, folder: Path, chores: Chores) -> None:
+        """The workers of one replica share `folder`."""
+        self.chores = chores
         self.settings = settings
         self.device = device
         self.store = Store(settings.store)
         name = secrets.token_hex(4)
         self.failures = Failures()
         self.tally = Tally(self.failures)
-        self.replica_tally = ReplicaTally(self.tally, snapshots, name)
+        self.replica_tally = ReplicaTally(
+            self.tally, created(folder / "tallies") if settings.workers != 1 else None, name
+        )
         paths = self.store.paths
         self.log = self.feedback = None
         if settings.log_impressions:
-            budget = settings.log_max_mb * MEGABYTE
-            self.log = ImpressionLog(paths, budget, self.tally, self.failures)
+            self.log = ImpressionLog(paths, settings, self.tally, self.failures)
             self.feedback = FeedbackWriter(paths, name, self.tally)
         self.vitals = Vitals(paths, self.failures, self.log)
         presence = Presence(self.store, device, self._statistics)
@@ -56,19 +61,30 @@ class Worker:
         self.engine = Engine(settings, self.watcher, self.tally, self.log, self.failures)
         self._cache = None
         if settings.redis_url and device == "cpu":
-            from service.scoring.redis_tier import RedisCache
+            from service.scoring.redis_cache import RedisCache
 
             self._cache = RedisCache(settings, self.tally)
+        self.memory_watcher = MemoryWatcher(
+            self.store, folder, self.watcher, self._cache, self.tally, self.failures
+        )
 
     def _load(self, version: str) -> LoadedVersion:
         scorer = Scorer(self.store.bundle(version), self.device, self.settings.threads or 1)
-        tiers = self._cache.tiers_of(scorer) if self._cache else None
-        return LoadedVersion(scorer, self.tally, tiers)
+        memory = self.memory_watcher.memory
+        memory.refresh()
+        tiers = None
+        if self._cache:
+            from service.scoring.redis_tier import TieredRows
+
+            tiers = TieredRows(scorer, memory, self._cache, self.settings, self.tally)
+        loaded = LoadedVersion(scorer, memory, self.tally, tiers)
+        self.memory_watcher.prepare(loaded)
+        return loaded
 
     def _statistics(self) -> Statistics:
         """For each heartbeat, on its thread."""
         with suppress(OSError):
-            self.vitals.look_at_store()
+            self.vitals.look_at_store(self.memory_watcher.problems)
         served = self.watcher.served
         drift, squares = served.active.drift.report() if served else (None, [])
         return Statistics(
@@ -93,7 +109,10 @@ class Worker:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        threads: list[VersionWatcher | ImpressionLog] = [self.watcher]
+        threads: list[VersionWatcher | ImpressionLog | Loop] = [
+            self.watcher,
+            *self.memory_watcher.threads,
+        ]
         if self.log:
             import_module("model_store.feedback.requests_log")  # Before any request waits for it
             self.engine.pass_time()

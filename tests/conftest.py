@@ -11,7 +11,7 @@ from hypothesis import settings
 from harness import traffic
 from harness.server import Server
 from model_store.registry.store import Store
-from tests.helpers import records_of, score, train, write_json_lines
+from tests.helpers import COUNTERS, records_of, score, train, train_living, write_json_lines
 from training.synthetic import shop
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -83,3 +83,16 @@ def original_rich_store(tmp_path_factory):
 @pytest.fixture
 def rich_store(tmp_path, original_rich_store):
     return Store(shutil.copytree(original_rich_store, tmp_path / "store"))
+
+
+@pytest.fixture(scope="session")
+def original_living_store(tmp_path_factory):
+    """v1, with tables and counters."""
+    folder = tmp_path_factory.mktemp("living")
+    train_living(folder, live=COUNTERS)
+    return folder / "store"
+
+
+@pytest.fixture
+def living_store(tmp_path, original_living_store):
+    return Store(shutil.copytree(original_living_store, tmp_path / "store"))

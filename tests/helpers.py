@@ -25,6 +25,7 @@ from training.data.intake import read_intake
 from training.data.prepare import prepare
 from training.jobs import job as job_module
 from training.models.base import Shape
+from training.synthetic.living_shop import LivingShop
 
 QUICK = {"adapt": False, "epochs": 3, "batch_size": 256}
 
@@ -164,3 +165,27 @@ def overwrite(path, content):
     """Even a bundle's read-only file."""
     path.chmod(0o644)
     path.write_bytes(content if isinstance(content, bytes) else content.encode())
+
+
+SHOP = LivingShop(start=1_700_000_000, days=6, users=120)
+COUNTERS = [
+    "rate_1d(item_id)",
+    "shown_2h(item_id)",
+    "since_first(item_id)",
+    "rate_7d(user_id)",
+    "rate_7d(user_id*category)",
+    "recent_clicks(user_id*item_id)",
+]
+
+
+def train_living(folder, *arguments, rows=8000, **config):
+    """A version with both tables, on the shop's first five days."""
+    log, users, items = SHOP.write(folder, rows, last_day=5)
+    tables = "--table", users, "--table", f"{items}:item_id"
+    return train(log, folder / "store", *tables, "--model", "fm", *arguments, **config)
+
+
+def send_events(server, records, wait=True):
+    return server.client.post(
+        "/events", params={"wait": wait}, json={"records": records}, headers=FEEDBACK_KEY
+    )

@@ -24,8 +24,7 @@ from model_store.features.types.sample import USUAL_MARKERS
 from model_store.recipe import Recipe, recipe_of
 from model_store.registry.summaries import parent_of
 from training.data.inference.role_table import Role, format_roles
-from training.data.inference.roles import decide_roles
-from training.data.intake import Inputs, read_log, take_in_new
+from training.data.intake import Inputs, arrange, take_in_new
 from training.data.log import Log
 from training.data.prepare import prepare
 from training.data.vocabulary import read_vocabulary
@@ -43,13 +42,16 @@ class Inspection(NamedTuple):
 
 def _as_config(schema: Schema, recipe: Recipe, ignored: list[str]) -> str:
     columns: dict[str, Any] = dict.fromkeys(ignored, "ignore")
-    for field in schema.fields:
+    for field in (field for field in schema.fields if not (field.counted or field.is_only_a_key)):
         how = field.model_dump(include=set(Column.model_fields), exclude_defaults=True)
         if how.get("missing") == USUAL_MARKERS:
             del how["missing"]
         columns[field.name] = how if len(how) > 1 else field.type
     found = {"label": schema.label, "impressions": schema.impressions, "time": schema.time or False}
+    columns |= {field.name: "ignore" for field in schema.fields if field.is_only_a_key}
     settings = recipe.model_dump(exclude_defaults=True) | found | {"columns": columns}
+    if schema.live:
+        settings |= {"live": [field.name for field in schema.counted_fields], "user": schema.user}
     return tomli_w.dumps({name: value for name, value in settings.items() if value is not None})
 
 
@@ -72,21 +74,21 @@ def _count_exactly(log: Log, role: Role, field: Field | None) -> None:
     role.missing_share = sum(gaps) / log.rows
 
 
-def inspect_log(paths: list[Path], recipe: Recipe) -> Inspection:
+def inspect_log(inputs: Inputs) -> Inspection:
     """It takes every step that training takes before it fits, and so meets the same errors."""
+    recipe = inputs.recipe
     reading = Reading(recipe)
     lines: list[str] = []
     refusal = None
     with tempfile.TemporaryDirectory(prefix="ctrserve-") as name:
         folder = Path(name)
-        log = read_log(paths, reading, folder / "log")
-        schema, roles = decide_roles(log, reading)
+        log, schema, roles, _ = arranged = arrange(inputs, reading, folder, lines.append)
         fields = {field.name: field for field in schema.fields}
         for role in roles:
             _count_exactly(log, role, fields.get(role.name))
         try:
-            intake = take_in_new(log, schema, reading, None, lines.append)
-            prepare(intake, Inputs(paths, recipe), folder, lines.append)
+            intake = take_in_new(arranged, inputs, reading, None, folder, lines.append)
+            prepare(intake, inputs, folder, lines.append)
         except UserError as error:
             refusal = error
     ignored = [role.name for role in roles if role.role == "ignored"]

@@ -24,7 +24,9 @@ from model_store.features.cells.values import ARRAY_MARK, ITEM_BREAK, MISSING, O
 from model_store.features.schema import Schema
 from model_store.features.types.lists import ListField
 from model_store.recipe import Recipe
+from model_store.registry.store import Store
 from model_store.scoring.scorer import Scorer
+from training.data.as_served import recalling
 from training.data.encoding import encode_batch
 from training.data.log import map_in_threads
 from training.readers import read_batches
@@ -64,6 +66,21 @@ def _write_csv(tables: Iterator[pa.Table], file: IO[bytes]) -> None:
         )
 
 
+def _write(tables: Iterator[pa.Table], output: Path | None) -> None:
+    target: AbstractContextManager[IO[bytes]] = nullcontext(sys.stdout.buffer)
+    if output and str(output) != "-":
+        is_stream = output.exists() and (output.is_symlink() or not output.is_file())
+        target = output.open("wb") if is_stream else replacing(output)
+    with target as file:
+        if output and output.suffix.lower() == ".parquet":
+            first = next(tables)
+            with pq.ParquetWriter(file, first.schema) as writer:
+                for table in chain([first], tables):
+                    writer.write(table)
+        else:
+            _write_csv(tables, file)
+
+
 def _tally(schema: Schema, batch: Batch, status: ByteMatrix) -> IntMatrix:
     """For each field, its rows: in all, unseen, missing and cut."""
     cut = [
@@ -87,7 +104,12 @@ def _format_tally(schema: Schema, tally: IntMatrix) -> str:
 
 
 def score_files(
-    scorer: Scorer, paths: list[Path], output: Path | None, keep: list[str], described: Recipe
+    store: Store,
+    scorer: Scorer,
+    paths: list[Path],
+    output: Path | None,
+    keep: list[str],
+    described: Recipe,
 ) -> str:
     """Returns a report on how the rows were read."""
     names = [*keep, _PROBABILITY]
@@ -102,22 +124,13 @@ def score_files(
     tallies: list[IntMatrix] = []
 
     def score(batch: Batch) -> pa.Table:
+        batch = recall(batch) if recall else batch
         encoded = encode_batch(scorer.encoder, batch, as_served=True)
         tallies.append(_tally(schema, batch, encoded.status))
         probabilities = scorer.score(encoded)
         return pa.table([*(_kept_column(batch, name) for name in keep), probabilities], names)
 
-    tables = map_in_threads(score, read_batches(paths, reading))
-    target: AbstractContextManager[IO[bytes]] = nullcontext(sys.stdout.buffer)
-    if output and str(output) != "-":
-        is_stream = output.exists() and (output.is_symlink() or not output.is_file())
-        target = output.open("wb") if is_stream else replacing(output)
-    with target as file:
-        if output and output.suffix.lower() == ".parquet":
-            first = next(tables)
-            with pq.ParquetWriter(file, first.schema) as writer:
-                for table in chain([first], tables):
-                    writer.write(table)
-        else:
-            _write_csv(tables, file)
-    return "\n".join([_format_tally(schema, np.sum(tallies, axis=0)), *reading.notes])
+    with recalling(store, scorer.bundle, paths, described) as recall:
+        _write(map_in_threads(score, read_batches(paths, reading)), output)
+    notes = reading.notes + (recall.notes if recall else [])
+    return "\n".join([_format_tally(schema, np.sum(tallies, axis=0)), *notes])

@@ -11,9 +11,10 @@ from typing import Any
 import torch
 
 from model_store.bundle.details import Details
-from model_store.bundle.manifest import Manifest
+from model_store.bundle.manifest import FORMAT, FORMAT_WITH_MEMORY, Manifest
 from model_store.bundle.reader import Bundle
 from model_store.common.errors import UserError
+from model_store.entities.memory import Memory
 from model_store.recipe import Recipe
 from model_store.registry.paths import created
 from model_store.registry.retention import RESUMABLE, prune_leftovers
@@ -24,6 +25,15 @@ from training.common.machine import set_up_torch
 from training.common.progress import Progress
 from training.data.division import Retrain
 from training.data.intake import Inputs, Intake, read_intake
+from training.data.memory.forgotten_rows import has_forgotten, without_forgotten_values
+from training.data.memory.hint import hint_at_counters
+from training.data.memory.keeping import (
+    FORGETTING_LOCK,
+    check_memory,
+    keep_memory,
+    save_lineage_counts,
+    stored_in_history,
+)
 from training.data.prepare import Prepared, prepare
 from training.data.sampling import save_history
 from training.evaluate.assessment import assess
@@ -36,6 +46,7 @@ from training.fit.loop import Fitter
 from training.fit.strategies.adaptation import Fitted, fit_adaptively
 from training.fit.strategies.warm_start import fit_onward
 from training.fit.unreached import find_unreached
+from training.history.split import VALID
 from training.models.architecture import architecture_for
 
 
@@ -46,13 +57,36 @@ class Trained:
     data: Prepared
     scorer: Scorer
     history: Path
+    # How many values the store had forgotten when the log was read
+    forgotten_values: int
 
     def record(self, **changes: Any) -> None:
         """Add to the manifest what was not known when the bundle was written."""
         amend_bundle(self.scorer.bundle, **changes)
 
     def publish(self, store: Store, held: bool = False) -> str:
-        return store.publish(self.scorer.bundle.path, self.history, held=held)
+        intake = self.data.intake
+        with store.lock(FORGETTING_LOCK):
+            self._refuse_forgotten(store)
+            keep_memory(
+                store, intake.tables.staged, stored_in_history(self.history).current, "training"
+            )
+            return store.publish(self.scorer.bundle.path, self.history, held=held)
+
+    def _refuse_forgotten(self, store: Store) -> None:
+        forgotten = Memory.read(store.paths.memory).forgotten
+        if len(forgotten.values) > self.forgotten_values:
+            log = self.data.intake.log
+            kept = without_forgotten_values(self.data.vocabulary, self.data.schema, forgotten)
+            is_in_rows = any(log.map(lambda batch, _: has_forgotten(batch, forgotten).any()))
+            if (
+                is_in_rows
+                or len(kept) < len(self.data.vocabulary)
+                or self.data.intake.tables.staged
+            ):
+                raise UserError(
+                    "A value was forgotten during training, so nothing was published. Train again."
+                )
 
 
 def _fitter(
@@ -76,6 +110,8 @@ def _checkpoint_folder(workspace: Path, data: Prepared, recipe: Recipe) -> Path:
     """A checkpoint is of use only for the same rows in the same order, settings and parent."""
     division = data.division
     digest = hashlib.sha256(repr((recipe, division.lineage.ancestors[:1])).encode())
+    digest.update(data.schema.model_dump_json().encode())
+    digest.update(data.vocabulary["key"].to_numpy().data)
     for array in (division.ids, division.sides, division.outcomes.weights):
         digest.update(array.data)
     return created(workspace / f"checkpoints-{digest.hexdigest()[:16]}")
@@ -103,6 +139,15 @@ def _fit(data: Prepared, recipe: Recipe, fitter: Fitter, parent: Bundle | None) 
     return fit_onward(parent, data, fitter)
 
 
+def _hint_at_counters(data: Prepared, fitted: Fitted, recipe: Recipe, progress: Progress) -> None:
+    intake, rows = data.intake, data.division.rows(VALID)
+    if intake.times is not None and data.division.by_time and rows.any():
+        logits = fitted.validated.logits(data.valid)
+        arguments = rows, intake.times[rows], logits, data.valid.outcomes, recipe.live_delay
+        if hint := hint_at_counters(intake.log, data.schema, *arguments):
+            progress.say(hint)
+
+
 def build_bundle(
     inputs: Inputs,
     intake: Intake,
@@ -114,6 +159,8 @@ def build_bundle(
 ) -> Trained:
     recipe = _with_interactions(inputs.recipe, store)
     parent = retrain.parent if retrain else None
+    recipe = recipe.updated({"tables": list(intake.schema.stored_fields)})
+    check_memory(store, intake.tables.staged, intake.counts)
     data = prepare(intake, inputs, workspace, progress.say, retrain)
     if len(set(distributed.all_gather(intake.hashed.fingerprint))) > 1:
         raise UserError("The processes read different logs; give each the same files.")
@@ -125,8 +172,11 @@ def build_bundle(
         recipe = with_model(recipe, pick)
     fitted = _fit(data, recipe, fitter, parent)
     assessment = assess(fitted, data, recipe.negative_rate, retrain)
+    if not (recipe.live or retrain):
+        _hint_at_counters(data, fitted, recipe, progress)
     data.division.lineage.lasting_shift = assessment.lasting_shift
     manifest = Manifest(
+        format=FORMAT_WITH_MEMORY if data.schema.recalls else FORMAT,
         created=datetime.now(UTC),
         model=fitted.model.architecture.title,
         recipe=recipe.model_dump(mode="json"),
@@ -146,8 +196,11 @@ def build_bundle(
     for folder in (bundle, history):  # From a run that was interrupted
         shutil.rmtree(folder, ignore_errors=True)
     save_history(history, data, recipe, retrain)
+    if intake.counts:
+        save_lineage_counts(history, intake.counts)
+    scorer = write_bundle(bundle, fitted.model, data, manifest, details, progress.say)
     return Trained(
-        data, write_bundle(bundle, fitted.model, data, manifest, details, progress.say), history
+        data, scorer, history, len(inputs.memory.forgotten.values) if inputs.memory else 0
     )
 
 
@@ -158,6 +211,7 @@ def _run_name(inputs: Inputs) -> str:
     run = (
         stamps,
         inputs.recipe,
+        inputs.tables,
         installed_version("ctrserve"),
         distributed.rank(),
         distributed.world_size(),
@@ -165,9 +219,7 @@ def _run_name(inputs: Inputs) -> str:
     return f"{RESUMABLE}{hashlib.sha256(repr(run).encode()).hexdigest()[:16]}"
 
 
-def train_and_publish(
-    inputs: Inputs, store: Store, device_name: str, synthetic: bool = False
-) -> Bundle | None:
+def train_and_publish(inputs: Inputs, store: Store, device_name: str) -> Bundle | None:
     """The new version. Under torchrun, None in every process but the first."""
     device = set_up_torch(device_name)
     prune_leftovers(store)
@@ -179,7 +231,7 @@ def train_and_publish(
         trained = build_bundle(inputs, intake, store, workspace, progress, device)
         if distributed.rank():
             return None
-        if synthetic:
+        if inputs.synthetic:
             trained.record(synthetic=True)
         version = trained.publish(store)
     Rollout(store, "command line").activate_if_first(version)

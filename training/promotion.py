@@ -3,17 +3,27 @@
 import shutil
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from model_store.bundle import file_names
 from model_store.bundle.lineage import Promotion
 from model_store.bundle.reader import Bundle
+from model_store.bundle.values import embedding_rows
 from model_store.bundle.verdict import Verdict
-from model_store.common.errors import UserError
+from model_store.common.errors import Conflict, UserError, quoted
 from model_store.common.files import write_model
 from model_store.common.names import are_other_outcomes
+from model_store.entities.counters.feed import Feed, counters_of
+from model_store.entities.counters.runs import NO_EVENTS
+from model_store.entities.counters.values import Counts
+from model_store.entities.memory import Memory
+from model_store.entities.tables.edits import without_forgotten_cells
+from model_store.entities.tables.stored import copy_table
+from model_store.entities.tables.table import Table
 from model_store.recipe import Recipe, recipe_of
+from model_store.registry.paths import created
 from model_store.registry.rollout import Rollout
 from model_store.registry.store import Store
 from model_store.registry.summaries import local_names
@@ -22,9 +32,13 @@ from training.data.intake import Intake, hash_rows, take_in
 from training.data.labelled import read_labelled
 from training.data.labels import schema_for_labelled
 from training.data.log import Log
+from training.data.memory.for_versions import supply_fields
+from training.data.memory.keeping import FORGETTING_LOCK, keep_memory, stored_in_history
+from training.data.memory.table_files import StagedTable
 from training.evaluate.data_check import check_log
 from training.evaluate.gate import Gate, other_outcome
 from training.evaluate.profiling import measure_log
+from training.forgetting.histories import scrub_history
 from training.history.history import History, learned_by
 from training.readers.reading import Reading
 
@@ -65,6 +79,13 @@ class Promoter:
                 "undecided", "no labelled rows were given to judge it on, as with --gate FILE"
             )
         intake = _read_gate_log(self.gate_paths, self.recipe, active, workspace / "log")
+        own, theirs = (Memory.read(each.paths.memory) for each in (self.store, self.origin))
+
+        def tables(key: str) -> Table | None:
+            return own.table(key) or theirs.table(key)
+
+        for store, each in ((self.store, active), (self.origin, bundle)):
+            supply_fields(intake.log, store, each, tables, self.recipe, workspace / "counting")
         baseline = Scorer(active)
         history = History.of(self.store, active)
         rows = ~learned_by(active, history, intake.hashed)
@@ -99,7 +120,33 @@ class Promoter:
         history = None
         if (source := self.origin.paths.history(bundle.id)).exists():
             history = Path(shutil.copytree(source, workspace / "history"))
-        return self.store.publish(staged.path, history)
+        with self.store.lock(FORGETTING_LOCK):
+            self._bring_memory(bundle, history, workspace)
+            return self.store.publish(staged.path, history)
+
+    def _bring_memory(self, bundle: Bundle, history: Path | None, workspace: Path) -> None:
+        """The tables and counters that this store lacks, without what it has forgotten."""
+        own, theirs = (Memory.read(each.paths.memory) for each in (self.store, self.origin))
+        for value in own.forgotten.values:
+            if embedding_rows(bundle, value.field, value.key):
+                raise Conflict(
+                    f"{bundle.version} holds a value of {quoted(value.field)} that this store has "
+                    "forgotten. Forget it there too, and train again."
+                )
+            if history:
+                scrub_history(history, value.field, value.key)
+        tables = []
+        for at, key in enumerate(bundle.schema.stored_fields):
+            if not (present := own.table(key)) or present.manifest.synthetic:
+                part = created(workspace / f"table-{at}")
+                table = copy_table(
+                    theirs.require_table(key), part, partial(without_forgotten_cells, own.forgotten)
+                )
+                tables.append(StagedTable(table, part, []))
+        counts = stored_in_history(history).current if history else None
+        if bundle.schema.live and not counts:
+            counts = Counts(Feed.of(bundle.schema, counters_of(bundle.schema)), [NO_EVENTS])
+        keep_memory(self.store, tables, counts, _ACTOR)
 
     def promote(self, version: str) -> Promoted:
         store = self.store

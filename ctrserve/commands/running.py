@@ -10,8 +10,10 @@ from typing import Any
 import click
 
 from ctrserve import options
+from ctrserve.commands.memory import forget_value, put_file
 from model_store.common.errors import UserError
 from model_store.common.processes import start_child, supervised
+from model_store.registry.paths import created
 from model_store.registry.store import Store
 from service.settings import Settings, WorkerSettings
 
@@ -41,6 +43,7 @@ def _train_starter(store: Store) -> None:
 
 def _serve(settings: Settings) -> None:
     from service import server
+    from service.chores import Chores
 
     settings, device = server.prepare(settings)
     with ExitStack() as helpers:
@@ -48,7 +51,7 @@ def _serve(settings: Settings) -> None:
             helpers.enter_context(supervised(_work, settings))
         if settings.log_impressions:
             helpers.enter_context(supervised(_monitor, settings))
-        server.serve(settings, device)
+        server.serve(settings, device, Chores(put_table=put_file, forget=forget_value))
 
 
 @click.command()
@@ -79,14 +82,25 @@ def worker(starter: bool, **given: Any) -> None:
     help="Only write the synthetic log",
 )
 @click.option(
-    "--rows", type=click.IntRange(1), default=30_000, show_default=True, help="Rows for --write-log"
+    "--write-shop",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Only write a synthetic log with times, and its tables, into this folder",
 )
 @click.option(
-    "--seed", type=click.IntRange(0), default=0, show_default=True, help="Seed for --write-log"
+    "--rows", type=click.IntRange(1), default=30_000, show_default=True, help="Rows to write"
+)
+@click.option(
+    "--seed", type=click.IntRange(0), default=0, show_default=True, help="Seed for what is written"
 )
 @click.pass_context
 def demo(
-    context: click.Context, /, write_log: Path | None, rows: int, seed: int, **given: Any
+    context: click.Context,
+    /,
+    write_log: Path | None,
+    write_shop: Path | None,
+    rows: int,
+    seed: int,
+    **given: Any,
 ) -> None:
     """Train on a synthetic log in a store of its own, and serve it."""
     if write_log:
@@ -95,6 +109,13 @@ def demo(
         if write_log.exists():
             raise UserError(f"{write_log} exists; choose another file.")
         shop().write_csv(write_log, rows, seed)
+        return
+    from training.synthetic.living_shop import shop_until_now
+
+    if write_shop:
+        if write_shop.exists() and any(write_shop.iterdir()):
+            raise UserError(f"{write_shop} is not empty; choose another folder.")
+        shop_until_now(seed).write(created(write_shop), rows)
         return
     options.require_training()
     with tempfile.TemporaryDirectory(prefix="ctrserve-demo-") as folder:
@@ -106,7 +127,10 @@ def demo(
         if not store.bundle().manifest.synthetic:
             raise UserError(f"{store.root} holds real models; the demo needs a store of its own.")
         url = f"http://{settings.host}:{settings.port}"
-        body = json.dumps(store.bundle().schema.example_request())
+        schema = store.bundle().schema
+        body = json.dumps(
+            shop_until_now().request() if schema.recalls else schema.example_request()
+        )
         click.echo(
             f"\nTry it:\n  curl {url}/predict -H 'content-type: application/json' "
             f"-d {shlex.quote(body)}"

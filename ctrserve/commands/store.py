@@ -65,7 +65,7 @@ def score(
     from training.offline import score_files
 
     kept = [name for names in keep for name in names.split(",")]
-    click.echo(score_files(scorer, paths, output, kept, _described_log(given)), err=True)
+    click.echo(score_files(store, scorer, paths, output, kept, _described_log(given)), err=True)
 
 
 def _described_log(given: dict[str, Any]) -> Recipe:

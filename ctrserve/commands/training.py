@@ -28,6 +28,14 @@ _column_options = options.together(
     options.outcome_options,
     option("--ignore", multiple=True, metavar="COLUMN", help="Leave a column out"),
     option("--keep", multiple=True, metavar="COLUMN", help="Use a column that looks like a leak"),
+    option(
+        "--table",
+        "table_files",
+        multiple=True,
+        metavar="FILE[:KEY]",
+        help="A table of users, items or the like to join and store; or a stored one's key",
+    ),
+    option("--live/--no-live", default=None, help="Count events as they come, which needs a feed"),
     option("--time", metavar="COLUMN", help="The event time  [default: found by its name]"),
 )
 _training_options = options.together(
@@ -47,21 +55,33 @@ def _recipe(
 ) -> Recipe:
     recipe = read_recipe(config) if config else Recipe()
     lists = {"columns": dict.fromkeys(ignore, "ignore"), "keep": [*recipe.keep, *keep]}
+    if given["live"] and recipe.live:  # The config may name the counters.
+        del given["live"]
     return recipe.updated(
         {name: value for name, value in given.items() if value is not None} | lists
     )
 
 
+def _inputs(data: tuple[str, ...], store: Store, given: dict[str, Any]) -> "Inputs":
+    table_files = given.pop("table_files")
+    recipe, paths = _recipe(**given), find_files(data)
+    from model_store.entities.memory import Memory
+    from training.data.intake import Inputs
+    from training.data.memory.table_files import TableFile
+
+    tables = list(map(TableFile.parse, table_files))
+    return Inputs(paths, recipe, tables=tables, memory=Memory.read(store.paths.memory))
+
+
 def _training_inputs(
-    data: tuple[str, ...], valid: str | None, test: str | None, given: dict[str, Any]
+    data: tuple[str, ...], valid: str | None, test: str | None, store: Store, given: dict[str, Any]
 ) -> "Inputs":
     options.require_training()
     return_freed_memory()
-    recipe, paths = _recipe(**given), find_files(data)
     held = [find_files([name]) if name else None for name in (valid, test)]
-    from training.data.intake import Inputs
-
-    return Inputs(paths, recipe, held[0], held[1])
+    inputs = _inputs(data, store, given)
+    inputs.valid, inputs.test = held
+    return inputs
 
 
 @click.command()
@@ -87,7 +107,7 @@ def train(
     **given: Any,
 ) -> None:
     """Train on click logs and publish a version."""
-    inputs = _training_inputs(data, valid, test, given)
+    inputs = _training_inputs(data, valid, test, store, given)
     from training.pipeline import train_and_publish
 
     published = train_and_publish(inputs, store, device)
@@ -123,7 +143,7 @@ def compare(
     **given: Any,
 ) -> None:
     """Train several models and compare accuracy, scoring cost and size."""
-    inputs = _training_inputs(data, valid, None, given)
+    inputs = _training_inputs(data, valid, None, store, given)
     from training.pipeline import compare_on_log
 
     names = [name.strip() for name in models.split(",")] if models else None
@@ -164,13 +184,14 @@ def inspect(
     if output and output.exists():
         raise UserError(f"{output} exists, and may hold your edits; choose another file.")
     if data:
-        recipe = _recipe(**given)
+        inputs = _inputs(data, store, given)
+        recipe = inputs.recipe
         if recipe.model != "auto" and (recipe.network or recipe.frnet or recipe.refine):
             options.require_training()
             from training.models.architecture import architecture_for
 
             architecture_for(recipe, 1)
-        found = inspection.inspect_log(find_files(data), recipe)
+        found = inspection.inspect_log(inputs)
     else:
         found = inspection.inspect_version(store.bundle(version), local_names(store))
     if output:

@@ -9,6 +9,8 @@ from model_store.common.data_models import Stored
 
 # Raised only for a change that an earlier release cannot ignore. New keys and files need none.
 FORMAT = 1
+# That of a version which needs tables or counters
+FORMAT_WITH_MEMORY = 2
 Metrics = dict[str, Any]
 
 

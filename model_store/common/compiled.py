@@ -30,10 +30,12 @@ KeyMatrix = Annotated[NDArray[np.uint64], _array("uint64", 2)]
 FloatMatrix = Annotated[NDArray[np.float32], _array("float32", 2)]
 Doubles = Annotated[NDArray[np.float64], _array("float64", 1)]
 DoubleMatrix = Annotated[NDArray[np.float64], _array("float64", 2)]
+KeyPairs = Annotated[NDArray[np.uint64], _array("uint64", 3)]
 # A kernel may write only to these.
-Counts = Annotated[NDArray[np.float64], numba.float64[:, ::1]]
+WritableDoubles = Annotated[NDArray[np.float64], numba.float64[:, ::1]]
 WritableIds = Annotated[NDArray[np.int32], numba.int32[:, ::1]]
 WritableWeights = Annotated[NDArray[np.float32], numba.float32[:, ::1]]
+WritableKeys = Annotated[NDArray[np.uint64], numba.uint64[:, ::1]]
 WritableStatus = Annotated[NDArray[np.uint8], numba.uint8[:, ::1]]
 
 

@@ -74,6 +74,19 @@ def locked(path: Path, *, shared: bool = False) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def locked_if_free(path: Path) -> Iterator[bool]:
+    """Says whether it has the lock."""
+    with path.open("a+") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            is_free = False
+        else:
+            is_free = True
+        yield is_free
+
+
 def is_locked(path: Path) -> bool:
     """Whether anyone holds the lock, shared or not. Another asker may count, for an instant."""
     try:

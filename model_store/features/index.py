@@ -42,6 +42,10 @@ def build_index(keys: Keys, fields: Ints, first_row: Int) -> KeyMatrix:
     return index
 
 
+# For an encoder that only reads and checks values
+NO_VOCABULARY = np.zeros((2, 2), np.uint64)
+
+
 @kernel
 def find_rows(index: KeyMatrix, keys: KeyMatrix, field: Int) -> IdMatrix:
     """The row of each key in a field's vocabulary, or 0."""

@@ -12,6 +12,7 @@ from model_store.common.compiled import Ints
 from model_store.common.data_models import Stored
 from model_store.common.names import fold_name
 from model_store.features.cells.times import TimeFormat, TimeUnit
+from model_store.features.counted import Live
 from model_store.features.respelling import Nesting
 from model_store.features.types.base import Column, Field, FieldType, Place
 from model_store.features.types.boolean import BooleanField
@@ -59,11 +60,53 @@ class Schema(Stored):
     time_format: TimeFormat | None = None
     time_unit: TimeUnit | None = None
     fields: list[Annotated[SerializeAsAny[Field], BeforeValidator(make_field)]]
+    # The time field at which tables and counters are read
+    clock: str | None = None
+    live: Live | None = None
+    # The field that says who sees a record, in a version that has tables or counters
+    user: str | None = None
 
     @property
     def request_fields(self) -> list[Field]:
         served = (field for field in self.fields if field.serving_value is None)
         return sorted(served, key=lambda field: field.column)
+
+    @property
+    def sent_fields(self) -> list[Field]:
+        """Those that only a request can supply."""
+        return [field for field in self.request_fields if not field.is_recalled]
+
+    @cached_property
+    def recalls(self) -> bool:
+        return any(field.is_recalled for field in self.fields)
+
+    @cached_property
+    def clock_column(self) -> int:
+        """-1 if it has none."""
+        return self.column_of(self.clock) if self.clock else -1
+
+    @property
+    def counted_fields(self) -> list[Field]:
+        """They are the last fields."""
+        return [field for field in self.fields if field.counted]
+
+    @property
+    def stored_fields(self) -> dict[str, list[Field]]:
+        """By their table's key."""
+        by_table: dict[str, list[Field]] = {}
+        for field in self.fields:
+            if field.table:
+                by_table.setdefault(field.table, []).append(field)
+        return by_table
+
+    def column_of(self, name: str) -> int:
+        return [fold_name(field.name) for field in self.fields].index(fold_name(name))
+
+    def field(self, name: str) -> Field:
+        return self.fields[self.column_of(name)]
+
+    def may_be_left_out(self, field: Field) -> bool:
+        return field.optional or field.is_recalled or field.name == self.clock
 
     @property
     def first_rows(self) -> list[int]:
@@ -106,7 +149,8 @@ class Schema(Stored):
         return Column(type="time", format=self.time_format, unit=self.time_unit)
 
     def example_request(self) -> dict[str, list[dict[str, Any]]]:
-        return {"records": [{field.name: field.example for field in self.request_fields}]}
+        fields = (field for field in self.sent_fields if field.name != self.clock)
+        return {"records": [{field.name: field.example for field in fields}]}
 
     def breaks_clients_of(self, serving: "Schema") -> list[str]:
         """Why requests written for `serving` could fail with this schema."""
@@ -118,6 +162,8 @@ class Schema(Stored):
                 reasons.append(f"changes {field.name!r} from {before.type} to {field.type}")
             elif before and before.tensor_shape != field.tensor_shape:
                 reasons.append(f"changes the length of {field.name!r}")
-            elif not field.optional and (not before or before.optional):
+            elif not self.may_be_left_out(field) and (
+                not before or serving.may_be_left_out(before)
+            ):
                 reasons.append(f"requires the new field {field.name!r}")
         return reasons

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterator
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import msgspec
 import pyarrow as pa
@@ -41,7 +41,11 @@ RECORD_COLUMNS = ["request_id", "context", "record", "fields"]
 _fold = lru_cache(maxsize=4096)(fold_name)
 
 
-def _members(text: str | bytes | None, nesting: Nesting) -> dict[str, tuple[str, Any]]:
+def joined_writer(file: IO[bytes], schema: pa.Schema = JOINED) -> pq.ParquetWriter:
+    return pq.ParquetWriter(file, schema, compression="zstd", write_page_checksum=True)
+
+
+def members_of(text: str | bytes | None, nesting: Nesting) -> dict[str, tuple[str, Any]]:
     """By their folded names."""
     members = msgspec.json.decode(text) if text else {}
     members = nesting.flat(members) if nesting else members
@@ -55,9 +59,9 @@ def merged_records(table: pa.Table, nesting: Nesting) -> Iterator[dict[str, tupl
     columns = (table[name].to_pylist() for name in RECORD_COLUMNS)
     for request_id, shared, own, fields in zip(*columns, strict=True):
         if request_id != previous:
-            context = _members(shared, nesting)
+            context = members_of(shared, nesting)
             previous = request_id
-        members = context | _members(own, nesting) | _members(fields, nesting)
+        members = context | members_of(own, nesting) | members_of(fields, nesting)
         for name in JOINED_NAMES:
             members.pop(name, None)
         yield members

@@ -4,7 +4,7 @@ import mmap
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +21,8 @@ _SCHEMA = pa.schema(
         "probabilities": pa.list_(pa.float64()),
         "body": pa.large_binary(),  # None in a second opinion
         "format": pa.string(),  # Files of format 1 lack this, and hold only JSON.
+        "served": pa.large_binary(),  # What tables and counters filled in, from `encode_served`
+        "share": pa.float32(),  # Of the requests that were being logged
     }
 )
 # Each stream of a file begins with the same schema.
@@ -39,14 +41,16 @@ class Entries(NamedTuple):
     probabilities: Sequence[Doubles]
     bodies: Sequence[bytes | None]
     formats: Sequence[str]
+    served: Sequence[bytes | None]
+    shares: np.ndarray
 
 
 def _checksum(batch: pa.RecordBatch) -> bytes:
     """Of the bodies and the scores, in which a changed byte would pass for another value."""
-    bodies, scores = batch["body"], batch["probabilities"].values
-    size = np.frombuffer(bodies.buffers()[1], np.int64, len(bodies) + 1)[-1]
-    digest = xxhash.xxh3_64(memoryview(bodies.buffers()[2] or b"")[:size])
-    digest.update(scores.to_numpy())
+    digest = xxhash.xxh3_64(batch["probabilities"].values.to_numpy())
+    for column in (batch[name] for name in ("body", "served") if name in batch.schema.names):
+        size = np.frombuffer(column.buffers()[1], np.int64, len(column) + 1)[-1]
+        digest.update(memoryview(column.buffers()[2] or b"")[:size])
     return digest.hexdigest().encode()
 
 
@@ -69,7 +73,18 @@ def encode_stream(entries: Entries) -> pa.Buffer:
     """A whole stream, so that a file is readable wherever a crash ends it."""
     offsets = pa.array([0, *accumulate(map(len, entries.probabilities))], pa.int32())
     scores = pa.ListArray.from_arrays(offsets, np.concatenate(entries.probabilities))
-    batch = pa.record_batch(list(entries._replace(probabilities=scores)), schema=_SCHEMA)
+    return _encode_batch(
+        pa.record_batch(list(entries._replace(probabilities=scores)), schema=_SCHEMA)
+    )
+
+
+def encode_logged(requests: list[dict[str, Any]]) -> pa.Buffer:
+    """Requests that have been read from a stream, of any format."""
+    filled = [{"format": "json"} | request for request in requests]
+    return _encode_batch(pa.RecordBatch.from_pylist(filled, _SCHEMA))
+
+
+def _encode_batch(batch: pa.RecordBatch) -> pa.Buffer:
     sink = pa.BufferOutputStream()
     options = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
     with pa.ipc.new_stream(sink, _SCHEMA, options=options) as writer:
@@ -77,8 +92,14 @@ def encode_stream(entries: Entries) -> pa.Buffer:
     return sink.getvalue()
 
 
-def read_streams(path: Path, *, bodies: bool = True) -> Iterator[pa.Table | None]:
-    """None for a stream that is damaged, unless it is the last, which a crash may have cut."""
+class Stream(NamedTuple):
+    start: int
+    end: int
+    table: pa.Table | None  # None if it is damaged
+
+
+def read_streams(path: Path, first_byte: int = 0, *, bodies: bool = True) -> Iterator[Stream]:
+    """Bar a last one that is not whole, which is being written or which a crash has cut."""
     if not path.stat().st_size:
         return
     columns = None if bodies else list(range(_BEFORE_THE_BODY))
@@ -88,6 +109,7 @@ def read_streams(path: Path, *, bodies: bool = True) -> Iterator[pa.Table | None
         mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content,
     ):
         signature = _SCHEMA.serialize().to_pybytes()[:_SIGNATURE_BYTES]
+        file.seek(first_byte)
         while (start := file.tell()) < len(content):
             try:
                 table = _read_stream(file, options)
@@ -98,4 +120,4 @@ def read_streams(path: Path, *, bodies: bool = True) -> Iterator[pa.Table | None
                     return
                 file.seek(following)
                 table = None
-            yield table
+            yield Stream(start, file.tell(), table)

@@ -16,6 +16,9 @@ class LoopSettings(Strict):
         le=1e9,
         description="How long a click may take, for the whole store [default: as before, or 1800]",
     )
+    log_keys: str | None = Field(
+        None, description="The only unused keys to log, parted by commas, or none [default: all]"
+    )
     log_max_mb: PositiveFloat = Field(10_000, description="Size of the logged requests")
     history_max_mb: PositiveFloat = Field(10_000, description="Size of the joined rows")
     log_max_days: PositiveFloat = Field(30, description="Age at which both are removed")

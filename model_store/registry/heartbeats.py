@@ -18,6 +18,7 @@ from model_store.registry.store import Store
 
 INTERVAL_SECONDS = 1.0
 FRESH_SECONDS = 10.0
+_POLL_SECONDS = 0.01
 
 
 class Traffic(Stored):
@@ -61,6 +62,8 @@ class WorkerState(Stored):
     # The proposal that `loaded` and `refused` answer.
     proposal: str | None = None
     refused: dict[str, str] = {}
+    # The revision of the tables and counters that it has read. None if it knows of no such thing.
+    memory_revision: int | None = None
 
 
 class Heartbeat(WorkerState):
@@ -126,6 +129,27 @@ def live_workers(store: Store) -> list[Heartbeat]:
         if heartbeat and fresh and is_locked(store.paths.worker_lock(name)):
             workers.append(heartbeat)
     return workers
+
+
+def wait_for_workers(
+    store: Store, is_done: Callable[[Heartbeat], bool], seconds: float
+) -> str | None:
+    """Returns the names of any live workers that ran out of time."""
+    deadline = time.monotonic() + seconds
+    while late := [worker for worker in live_workers(store) if not is_done(worker)]:
+        if time.monotonic() > deadline:
+            return ", ".join(worker.worker for worker in late)
+        time.sleep(_POLL_SECONDS)
+    return None
+
+
+def wait_for_memory(store: Store, revision: int, seconds: float) -> str | None:
+    """Until every worker has the tables and counters of that revision."""
+
+    def has_it(worker: Heartbeat) -> bool:
+        return worker.memory_revision is None or worker.memory_revision >= revision
+
+    return wait_for_workers(store, has_it, seconds)
 
 
 def logged_share(workers: list[Heartbeat]) -> float | None:

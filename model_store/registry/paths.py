@@ -24,6 +24,10 @@ class Span(NamedTuple):
         return f"{round(self.first * 1000):013}-{round(self.last * 1000):013}-{self.writer}"
 
 
+def counters_in(history: Path) -> Path:
+    return history / "counters"
+
+
 def created(folder: Path) -> Path:
     """A store's folders are made when they are first written to."""
     folder.mkdir(parents=True, exist_ok=True)
@@ -44,6 +48,7 @@ class StorePaths:
         self.versions = root / "versions"
         self.datasets = root / "datasets"
         self.histories = root / "history"
+        self.memory = root / "memory"
         self.suspects = root / "suspects"
         self.jobs = root / "jobs"
         self.workers = root / "workers"
@@ -52,6 +57,9 @@ class StorePaths:
         self.damaged = root / "damaged"
         self.log = root / "log"
         self.window = self.log / "window.json"
+        self.fed = self.log / "fed.json"
+        # Shared while a file of requests is appended to, so that it can be rewritten
+        self.append_lock = self.log / "append.lock"
         self.writers = self.log / "writers"
         self.requests = self.log / "requests"
         self.closing = self.log / "closing"

@@ -10,6 +10,7 @@ from model_store.common.data_models import Strict
 from model_store.common.files import is_locked
 from model_store.registry.heartbeats import live_workers
 from model_store.registry.jobs import Jobs
+from model_store.registry.paths import counters_in
 from model_store.registry.store import Store
 
 # The start of the names of workspaces in which an interrupted command can resume.
@@ -17,6 +18,7 @@ RESUMABLE = "train-"
 _DAY = 86400
 _AUDIT_BYTES = 16 << 20
 _SUSPECT_BYTES = 512 << 20
+_LATEST_WITH_COUNTERS = 3
 
 
 class Retention(Strict):
@@ -90,6 +92,20 @@ def _prune_histories(store: Store) -> None:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
+def _prune_lineage_counters(store: Store) -> None:
+    """They are large, and only a version that a retrain may go on from needs them."""
+    state = store.state()
+    spared = {
+        *store.versions()[-_LATEST_WITH_COUNTERS:],
+        *state.serving.versions,
+        store.rollback_target(state),
+    }
+    bundles = list(store.bundles())
+    needed = {bundle.id for bundle in bundles if bundle.version in spared}
+    for bundle_id in {bundle.id for bundle in bundles} - needed:
+        shutil.rmtree(counters_in(store.paths.history(bundle_id)), ignore_errors=True)
+
+
 def _prune_suspects(store: Store) -> None:
     size = 0
     for path in reversed(store.paths.suspect_files()):
@@ -105,4 +121,5 @@ def prune(store: Store, retention: Retention) -> None:
     if len(store.versions()) > retention.keep_versions:
         _prune_versions(store, retention.keep_versions)
     _prune_histories(store)
+    _prune_lineage_counters(store)
     _prune_suspects(store)

@@ -8,12 +8,11 @@ from dataclasses import dataclass, replace
 from model_store.common.errors import BadBundle, Conflict, NotFound, UserError, quoted
 from model_store.common.names import are_other_outcomes, fold_name
 from model_store.features.types.sequence import SequenceField
-from model_store.registry.heartbeats import Heartbeat, live_workers
+from model_store.registry.heartbeats import Heartbeat, live_workers, wait_for_workers
 from model_store.registry.state import Canary, Proposal, Serving, State
 from model_store.registry.store import Store
 
 _HISTORY_LENGTH = 100
-_POLL_SECONDS = 0.01
 
 
 def canary_ending(canary: Canary | None, activated: str) -> str:
@@ -167,7 +166,9 @@ class Rollout:
                 raise
             serving = after.serving.model_dump()
             self.store.audit(action, actor=self.actor, serving=serving, **details)
-            late = self._wait(lambda worker: worker.revision >= after.revision)
+            late = wait_for_workers(
+                self.store, lambda worker: worker.revision >= after.revision, self.timeout
+            )
         if late:
             raise Conflict(f"The change is committed, but worker {late} has not switched yet.")
         return after.serving
@@ -175,6 +176,11 @@ class Rollout:
     def _prepare(self, state: State, versions: set[str]) -> None:
         if not versions:
             return
+        for bundle in map(self.store.bundle, versions):
+            if bundle.schema.recalls:
+                from model_store.registry.tables import require_memory_for
+
+                require_memory_for(self.store, bundle)
         if not live_workers(self.store):
             from model_store.scoring.scorer import Scorer
 
@@ -192,7 +198,7 @@ class Rollout:
 
         self.store.write_state(state.model_copy(update={"proposal": proposal}))
         try:
-            if late := self._wait(is_prepared):
+            if late := wait_for_workers(self.store, is_prepared, self.timeout):
                 raise Conflict(
                     f"Worker {late} did not load {', '.join(proposal.versions)} within "
                     f"{self.timeout:g} s; nothing has changed."
@@ -200,12 +206,3 @@ class Rollout:
         except UserError:
             self.store.write_state(state.model_copy(update={"proposal": None}))
             raise
-
-    def _wait(self, is_done: Callable[[Heartbeat], bool]) -> str | None:
-        """Wait for every live worker; returns the names of any that ran out of time."""
-        deadline = time.monotonic() + self.timeout
-        while late := [worker for worker in live_workers(self.store) if not is_done(worker)]:
-            if time.monotonic() > deadline:
-                return ", ".join(worker.worker for worker in late)
-            time.sleep(_POLL_SECONDS)
-        return None

@@ -1,5 +1,6 @@
 """GET /schema and POST /explain: what a version reads, and what it makes of each value."""
 
+import asyncio
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -9,22 +10,39 @@ from fastapi import APIRouter, Request, Response
 
 from model_store.common.compiled import Doubles
 from model_store.common.names import fold_name
+from model_store.entities.served import RecalledRows, encode_served, served_values
+from model_store.features.cells.from_json import values_to_cells
 from model_store.features.cells.values import KNOWN, MAX_VALUE_BYTES, MISSING, UNSEEN, Cells
 from model_store.features.encoder import Encoded
 from model_store.features.requests.encoding import encode_or_raise
 from model_store.features.requests.json import JsonPayload
 from model_store.features.requests.parts import Part
 from model_store.features.schema import Schema
+from model_store.features.types.base import Field
 from model_store.scoring.scorer import Scorer, to_logits
+from service.api.gateway import has_key
 from service.api.predict import OPENAPI_BODY
 from service.scoring.engine import Engine
+from service.scoring.loaded_version import LoadedVersion
+from service.scoring.memory_watcher import MemoryWatcher
 from service.scoring.slices import decode
 from service.scoring.version_watcher import VersionWatcher
+from service.settings import Settings
 from service.side_threads import aside
 
 MAX_RECORDS = 100
 _STATES = {KNOWN: "known", MISSING: "missing", UNSEEN: "unseen"}
-_SHOWN_IN_SCHEMA = {"name", "type", "optional", "delimiter", "length", "format", "unit", "decimal"}
+_SHOWN_IN_SCHEMA = {
+    "name",
+    "type",
+    "optional",
+    "delimiter",
+    "length",
+    "format",
+    "unit",
+    "decimal",
+    "table",
+}
 
 
 def _without_each_field(scorer: Scorer, encoded: Encoded, record: int) -> Doubles:
@@ -46,16 +64,43 @@ class _Read(NamedTuple):
     part: Part
     encoded: Encoded
     cells: Cells
+    filled_in: list[dict[str, Any]]  # For each record
 
 
-def _read(parts: Iterator[Part]) -> _Read | None:
+def _read(version: LoadedVersion, parts: Iterator[Part]) -> _Read | None:
     if not (part := next(parts, None)):
         return None
-    return _Read(part, encode_or_raise(part).encoded, part.cut([part]).record_cells)
+    cut = part.cut([part])
+    found, _, recalled, _ = version.complete(encode_or_raise(part, cut))
+    filled_in: list[dict[str, Any]] = [{}] * part.size
+    if recalled:
+        served = encode_served([RecalledRows(recalled, 0, part.size)])
+        filled_in = list(served_values(served, range(part.size)))
+    return _Read(part, found.encoded, cut.record_cells, filled_in)
 
 
-def _describe(schema: Schema, read: _Read, record: int, scores: Doubles) -> bytes:
-    part, encoded, cells = read
+def _source(field: Field) -> str:
+    return "table" if field.table else "counter" if field.counted else "clock"
+
+
+def _is_personal(schema: Schema, field: Field) -> bool:
+    if field.counted:
+        return any(
+            schema.user in (name, schema.field(name).table) for name in field.counted.by
+        ) and bool(schema.user)
+    return bool(field.table) and field.table == schema.user
+
+
+def _describe_field(schema: Schema, field: Field) -> dict[str, Any]:
+    described = field.model_dump(include=_SHOWN_IN_SCHEMA, exclude_none=True)
+    described["optional"] = schema.may_be_left_out(field)
+    if field.is_recalled or field.name == schema.clock:
+        described["source"] = _source(field)
+    return described
+
+
+def _describe(schema: Schema, read: _Read, record: int, scores: Doubles, is_trusted: bool) -> bytes:
+    part, encoded, cells, filled_in = read
     own = Cells(cells.data, cells.starts[record : record + 1], cells.ends[record : record + 1])
     places = dict(zip((field.name for field in schema.fields), schema.places, strict=True))
     effects = to_logits(scores[:1]) - to_logits(scores[1:])
@@ -63,18 +108,26 @@ def _describe(schema: Schema, read: _Read, record: int, scores: Doubles) -> byte
     for field in schema.request_fields:
         column, first_slot, missing_row, _ = places[field.name]
         status = encoded.status[record, column]
+        is_filled_in = field.name in filled_in[record]
+        cell = (
+            values_to_cells([filled_in[record][field.name]]) if is_filled_in else own.column(column)
+        )
         entry = {
             "name": field.name,
             "type": field.type,
-            "value": own.text(0, column, MAX_VALUE_BYTES) or None,
+            "value": cell.text(0, 0, MAX_VALUE_BYTES) or None,
             "read_as": _STATES[status],
             "logit_effect": float(effects[column]),
             "probability_if_unknown": float(scores[column + 1]),
         }
-        if status != MISSING:
+        if is_filled_in:
+            entry["source"] = _source(field)
+        if is_filled_in and not is_trusted and _is_personal(schema, field):
+            entry |= {"value": None, "hidden": True}
+        elif status != MISSING:
             slots = slice(first_slot, first_slot + field.slots)
             rows = encoded.ids[record, slots] - missing_row
-            number = field.read(own.column(column)).numbers[0, 0]
+            number = field.read(cell).numbers[0, 0]
             entry |= field.explain(number, rows, encoded.slot_weights[record, slots])
         fields.append(entry)
     used = {fold_name(field.name) for field in schema.request_fields}
@@ -83,7 +136,9 @@ def _describe(schema: Schema, read: _Read, record: int, scores: Doubles) -> byte
     return msgspec.json.encode(explained, enc_hook=lambda number: number.item())
 
 
-def routes(engine: Engine, watcher: VersionWatcher) -> APIRouter:
+def routes(
+    engine: Engine, watcher: VersionWatcher, memory_watcher: MemoryWatcher, settings: Settings
+) -> APIRouter:
     router = APIRouter()
 
     @router.post("/explain", openapi_extra=OPENAPI_BODY)
@@ -92,11 +147,12 @@ def routes(engine: Engine, watcher: VersionWatcher) -> APIRouter:
         active = engine.admit().active
         payload = JsonPayload(await request.body())
         parts = iter((await decode(payload, active.layouts, MAX_RECORDS)).parts)
+        is_trusted = has_key(dict(request.headers.raw), settings.api_key, settings.admin_token)
         records = []
-        while read := await aside(_read, parts):
+        while read := await aside(_read, active, parts):
             for record in range(read.part.size):
                 scores = _without_each_field(active.scorer, read.encoded, record)
-                described = await aside(_describe, active.schema, read, record, scores)
+                described = await aside(_describe, active.schema, read, record, scores, is_trusted)
                 records.append(msgspec.Raw(described))
         reply = msgspec.json.encode({"version": active.name, "records": records})
         return Response(reply, media_type="application/json")
@@ -105,14 +161,15 @@ def routes(engine: Engine, watcher: VersionWatcher) -> APIRouter:
     async def schema() -> dict[str, Any]:
         """The active version's fields, and a request that works."""
         bundle = watcher.require_served().active.scorer.bundle
-        return {
+        described = {
             "version": bundle.version,
             "synthetic": bundle.manifest.synthetic,
             "fields": [
-                field.model_dump(include=_SHOWN_IN_SCHEMA, exclude_none=True)
-                for field in bundle.schema.request_fields
+                _describe_field(bundle.schema, each) for each in bundle.schema.request_fields
             ],
             "example": bundle.schema.example_request(),
         }
+        feed = await asyncio.to_thread(memory_watcher.feed_status)
+        return described | ({"feed": feed} if feed else {})
 
     return router

@@ -16,7 +16,8 @@ from service.settings import MEGABYTE, Settings
 from service.side_threads import aside
 from service.telemetry.tally import Tally
 
-UPLOAD_PATH = "/admin/datasets"
+_TABLES_PATH = "/admin/tables/"
+_TABLE_ROWS_BYTES = 4 * MEGABYTE
 # Pydantic reads these in one step, and finds a fault in every few bytes of the worst.
 _ADMIN_BODY_BYTES = 64 << 10
 _BODY_SECONDS = 30
@@ -44,6 +45,11 @@ def has_key(headers: Headers, *keys: str | None) -> bool:
 def _check_key(headers: Headers, name: str, *keys: str | None) -> None:
     if not has_key(headers, *keys):
         raise Unauthorized(f"Send the {name} as `Authorization: Bearer ...`.")
+
+
+def _is_upload(path: str, method: str) -> bool:
+    """Its route streams the body to a file."""
+    return path == "/admin/datasets" or (method == "PUT" and path.startswith(_TABLES_PATH))
 
 
 class _Held:
@@ -74,14 +80,16 @@ class Gateway:
         settings = self._settings
         if path.startswith("/admin"):
             _check_key(headers, "admin token", settings.admin_token)
-        elif path.startswith("/feedback"):
+        elif path.startswith(("/feedback", "/events")):
             _check_key(headers, "feedback key", settings.feedback_key)
         elif settings.api_key and path not in _OPEN_PATHS and not path.startswith("/console"):
             _check_key(headers, "API key", settings.api_key, settings.admin_token)
 
     def _body_limit(self, path: str) -> int:
-        if path.startswith(("/predict", "/v2")):
+        if path.startswith(("/predict", "/v2", "/events")):
             return self._max_body
+        if path.startswith(_TABLES_PATH):
+            return _TABLE_ROWS_BYTES
         return _ADMIN_BODY_BYTES if path.startswith("/admin") else MEGABYTE
 
     def _hold(self, held: _Held, size: int, limit: int) -> None:
@@ -133,7 +141,7 @@ class Gateway:
             if not scoring or self._settings.api_key:
                 self._authorise(path, headers)
             body = None
-            if path != UPLOAD_PATH:
+            if scoring or not _is_upload(path, scope["method"]):
                 body = await self._read_body(path, headers, receive, held)
             if scoring:
                 reply = await self._predict(scope, headers, body or b"")

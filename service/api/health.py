@@ -11,6 +11,7 @@ from model_store.registry.state import Serving
 from model_store.registry.store import Store
 from model_store.scoring.runtime import Device
 from service.api.gateway import has_key
+from service.scoring.memory_watcher import MemoryWatcher
 from service.scoring.version_watcher import VersionWatcher
 from service.settings import Settings
 from service.telemetry.impression_log import ImpressionLog
@@ -22,6 +23,7 @@ from service.telemetry.vitals import Vitals
 def routes(
     store: Store,
     watcher: VersionWatcher,
+    memory_watcher: MemoryWatcher,
     tally: ReplicaTally,
     log: ImpressionLog | None,
     vitals: Vitals,
@@ -60,6 +62,8 @@ def routes(
             serving=served.serving if served else Serving(),
             active=served.active.scorer if served else None,
             log=log,
+            memory=memory_watcher.memory,
+            feed=await asyncio.to_thread(memory_watcher.feed_status),
         )
         return Response(await asyncio.to_thread(page.render), media_type=CONTENT_TYPE_PLAIN_0_0_4)
 

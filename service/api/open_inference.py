@@ -68,7 +68,7 @@ def routes(engine: Engine, watcher: VersionWatcher, settings: Settings) -> APIRo
                 "datatype": field.tensor_datatype,
                 "shape": field.tensor_shape,
             }
-            for field in model.schema.request_fields
+            for field in model.schema.sent_fields
         ]
         outputs = [{"name": OUTPUT, "datatype": "FP64", "shape": [-1]}]
         return {
@@ -98,12 +98,15 @@ def routes(engine: Engine, watcher: VersionWatcher, settings: Settings) -> APIRo
             if as_binary
             else {"data": scored.probabilities.tolist()}
         )
+        parameters = {"request_id": scored.request_id}
+        if cause := scored.lacking_counters:
+            parameters["counters"] = cause
         header = msgspec.json.encode(
             {
                 "model_name": name,
                 "model_version": scored.version,
                 "id": payload.inference.id or scored.request_id,
-                "parameters": {"request_id": scored.request_id},
+                "parameters": parameters,
                 "outputs": [output],
             }
         )

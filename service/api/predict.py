@@ -26,7 +26,8 @@ _imported: dict[str, Any] = {}
 class PredictRequest(Strict):
     """For the documentation: the schema's own decoder reads these bodies."""
 
-    records: list[dict[str, Any]] = Field(description="Each with the fields that /schema lists")
+    records: list[dict[str, Any]] = Field([], description="Each with the fields that /schema lists")
+    columns: dict[str, list[Any]] | None = Field(None, description="In place of the records")
     context: dict[str, Any] | None = Field(None, description="Fields shared by every record")
     top_k: int | None = Field(None, ge=1, description="Also return this many best positions")
 
@@ -36,6 +37,7 @@ class Prediction(BaseModel):
     version: str
     request_id: str
     positions: list[int] | None = None
+    counters: str | None = Field(None, description="Why some records had none, if any had none")
 
 
 OPENAPI_BODY = {
@@ -63,28 +65,33 @@ async def _arrow_module() -> Any:
     return _imported[name]
 
 
+async def payload_of(headers: Headers, body: bytes) -> Payload:
+    if headers.get(b"content-type", b"").startswith(ARROW):
+        payload: Payload = (await _arrow_module()).ArrowPayload(body)
+        return payload
+    return JsonPayload(body)
+
+
 async def predict(engine: Engine, scope: Scope, headers: Headers, body: bytes) -> Reply:
     arrow_in = headers.get(b"content-type", b"").startswith(ARROW)
     accepted = headers.get(b"accept", b"")
     arrow_out = ARROW in accepted or (arrow_in and JSON not in accepted)
-    if arrow_in or arrow_out:
-        arrow = await _arrow_module()
-
-    payload: Payload = arrow.ArrowPayload(body) if arrow_in else JsonPayload(body)
+    payload = await payload_of(headers, body) if arrow_in else JsonPayload(body)
     scored, positions = await engine.score(
         payload, _top_k(scope) if scope["query_string"] else None
     )
+    names = {"version": scored.version, "request_id": scored.request_id}
+    if scored.recalled and (cause := scored.lacking_counters):
+        names["counters"] = cause
     if arrow_out:
-        names = {"version": scored.version, "request_id": scored.request_id}
         return (
             ARROW + b".stream",
-            arrow.encode_reply(scored.probabilities, positions, names),
+            (await _arrow_module()).encode_reply(scored.probabilities, positions, names),
             [],
         )
-    reply = {
+    reply: dict[str, Any] = {
         "probabilities": scored.probabilities.tolist(),
-        "version": scored.version,
-        "request_id": scored.request_id,
+        **names,
     }
     if positions is not None:
         reply["positions"] = positions.tolist()

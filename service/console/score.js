@@ -12,7 +12,7 @@ export async function refreshForm(active) {
   shownVersion = schema?.version;
   const typed = inputs;
   inputs = new Map();
-  const labels = (schema?.fields ?? []).map(({ name }) => {
+  const labels = (schema?.fields ?? []).filter(({ source }) => !source).map(({ name }) => {
     const example = schema.example.records[0][name];
     const value = typed.get(name)?.value ?? (Array.isArray(example) ? JSON.stringify(example) : example);
     inputs.set(name, element("input", { value }));

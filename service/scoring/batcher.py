@@ -5,17 +5,15 @@ from collections import deque
 from functools import cached_property
 from time import perf_counter
 
-from model_store.common.compiled import Doubles
 from model_store.common.errors import UserError
 from model_store.features.requests.limits import BATCH_BYTES, BATCH_RECORDS
 from model_store.features.requests.parts import Part
 from model_store.feedback.roles import ScoreRole
 from service.scoring.batches import Work, prefetch, score_batch, take_batch
-from service.scoring.loaded_version import LoadedVersion, Prefetched
-from service.scoring.slices import Slice
+from service.scoring.loaded_version import LoadedVersion, Ready, Scores, Slice
 from service.side_threads import LONGEST_WAIT_SECONDS, expired
 
-Batch = list[Work[asyncio.Future[Doubles]]]
+Batch = list[Work[asyncio.Future[Scores]]]
 
 
 class Batcher:
@@ -25,7 +23,7 @@ class Batcher:
     """
 
     def __init__(self) -> None:
-        self._queue: deque[Work[asyncio.Future[Doubles]]] = deque()
+        self._queue: deque[Work[asyncio.Future[Scores]]] = deque()
         self._turn_is_scheduled = False
         # While requests come one at a time, waiting for a turn would gather none. The first of
         # each turn is then scored at once.
@@ -35,7 +33,7 @@ class Batcher:
         self.waiting_records = 0
         self.last_finished = 0.0
 
-    async def score(self, version: LoadedVersion, role: ScoreRole, part: Part | Slice) -> Doubles:
+    async def score(self, version: LoadedVersion, role: ScoreRole, part: Part | Slice) -> Scores:
         if not self._turn_is_scheduled:
             self._schedule_turn()
             if self._come_singly and not version.reads_redis:
@@ -44,7 +42,7 @@ class Batcher:
                 if isinstance(result, UserError):
                     raise result
                 return result
-        scores: asyncio.Future[Doubles] = self._loop.create_future()
+        scores: asyncio.Future[Scores] = self._loop.create_future()
         self._queue.append(Work(version, role, part, scores, perf_counter()))
         self.waiting_records += part.size
         return await scores
@@ -68,7 +66,7 @@ class Batcher:
             batches.append(batch := take_batch(self._queue))
             records += sum([work.part.size for work in batch])
             size += sum([work.part.bytes for work in batch])
-        if any(batch[0].version.reads_redis for batch in batches):
+        if any(batch[0].asks_redis for batch in batches):
             self._waiting_turn = self._loop.create_task(self._answer_with_redis(batches, records))
             return
         for batch in batches:
@@ -90,7 +88,7 @@ class Batcher:
             self._schedule_turn()
 
     @staticmethod
-    def _answer(batch: Batch, ready: Prefetched | None = None) -> None:
+    def _answer(batch: Batch, ready: Ready | None = None) -> None:
         is_stale = perf_counter() - batch[-1].queued > LONGEST_WAIT_SECONDS
         results = [expired() for _ in batch] if is_stale else score_batch(batch, ready)
         for work, result in zip(batch, results, strict=True):

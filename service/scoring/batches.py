@@ -3,14 +3,12 @@
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar, cast
 
-from model_store.common.compiled import Doubles
 from model_store.features.requests.limits import BATCH_BYTES, BATCH_RECORDS
 from model_store.features.requests.parts import Part
 from model_store.feedback.roles import ScoreRole
-from service.scoring.loaded_version import LoadedVersion, Prefetched
-from service.scoring.slices import Slice
+from service.scoring.loaded_version import LoadedVersion, Ready, Scores, Slice
 
 Receiver = TypeVar("Receiver")
 
@@ -21,6 +19,10 @@ class Work(NamedTuple, Generic[Receiver]):
     part: Part | Slice
     receiver: Receiver  # Where the scores go
     queued: float = 0.0
+
+    @property
+    def asks_redis(self) -> bool:
+        return self.version.reads_redis and type(self.part) is not Slice
 
 
 def take_batch(queue: deque[Work[Receiver]]) -> list[Work[Receiver]]:
@@ -42,8 +44,8 @@ def take_batch(queue: deque[Work[Receiver]]) -> list[Work[Receiver]]:
 
 
 def score_batch(
-    batch: list[Work[Receiver]], ready: Prefetched | None = None
-) -> Sequence[Doubles | Exception]:
+    batch: list[Work[Receiver]], ready: Ready | None = None
+) -> Sequence[Scores | Exception]:
     """A failure of any kind goes only to the work that caused it."""
     try:
         return batch[0].version.score([work.part for work in batch], batch[0].role, ready)
@@ -51,9 +53,9 @@ def score_batch(
         return [error] if len(batch) == 1 else [score_batch([work])[0] for work in batch]
 
 
-async def prefetch(batch: list[Work[Receiver]]) -> Prefetched | None:
+async def prefetch(batch: list[Work[Receiver]]) -> Ready | None:
     """Whatever the batch needs from Redis, in one round trip."""
-    if batch[0].version.reads_redis:
+    if batch[0].asks_redis:
         with suppress(Exception):  # Scoring meets the same failure, and finds whose it is.
-            return await batch[0].version.prefetch([work.part for work in batch])
+            return await batch[0].version.prefetch([cast("Part", work.part) for work in batch])
     return None

@@ -4,14 +4,14 @@ import time
 
 import numpy as np
 
-from model_store.common.compiled import Doubles, Ints
+from model_store.common.compiled import Ints
 from model_store.common.errors import Overloaded
 from model_store.common.failures import Failures
 from model_store.features.requests.payload import Decoded, Payload
 from model_store.feedback.request_ids import make_request_id
 from model_store.feedback.roles import ScoreRole
 from service.scoring.batcher import Batcher
-from service.scoring.loaded_version import LoadedVersion
+from service.scoring.loaded_version import LoadedVersion, Scores, join_scores
 from service.scoring.served_versions import ServedVersions
 from service.scoring.slices import decode, slices_of
 from service.scoring.trials import Trials
@@ -80,7 +80,7 @@ class Engine:
 
     async def _score_heavy(
         self, version: LoadedVersion, role: ScoreRole, request: Decoded
-    ) -> Doubles:
+    ) -> Scores:
         """Heavy requests have an allowance of their own, so they never crowd out light ones."""
         if self._heavy_records >= _HEAVY_QUEUES * self._settings.max_queue:
             raise Overloaded(_TOO_MANY)
@@ -88,11 +88,11 @@ class Engine:
         try:
             pieces = [
                 await self._batcher.score(version, role, piece)
-                async for piece in slices_of(request)
+                async for piece in slices_of(version, request)
             ]
         finally:
             self._heavy_records -= request.size
-        return np.concatenate([np.empty(0), *pieces])
+        return join_scores(pieces)
 
     async def score(
         self, payload: Payload, top_k: int | None = None, allow_canary: bool = True
@@ -106,16 +106,25 @@ class Engine:
             request = await self._decode(payload, version)
         if request.is_light and request.size:
             (part,) = request.parts
-            probabilities = await self._batcher.score(version, role, part)
+            probabilities, recalled = await self._batcher.score(version, role, part)
         else:
-            probabilities = await self._score_heavy(version, role, request)
+            probabilities, recalled = await self._score_heavy(version, role, request)
 
         tick = self._ticks.next()
         writer, log = self._ticks.writer, self._log
-        is_logged = log is not None and log.takes(payload, request.size)
+        is_logged = log is not None and log.takes(payload, request.size, recalled)
         request_id = make_request_id(tick, writer, is_logged, request.size)
         scored = Scored(
-            request_id, tick, writer, is_logged, version.name, role, probabilities, payload
+            request_id,
+            tick,
+            writer,
+            is_logged,
+            version.name,
+            role,
+            probabilities,
+            payload,
+            version.schema,
+            recalled,
         )
         if log and is_logged:
             log.add(scored)

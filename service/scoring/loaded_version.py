@@ -1,36 +1,75 @@
 """A version in a worker's memory: scores batches, and counts what it sees."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
-from itertools import accumulate
 from time import perf_counter
-from typing import Protocol, cast
+from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
-from model_store.common.compiled import Doubles, IdMatrix, Ints
+from model_store.common.compiled import Doubles, FloatMatrix, IdMatrix, Ints
 from model_store.common.errors import UserError
+from model_store.entities.memory import Memory
+from model_store.entities.recall import Recall, Recalled
+from model_store.entities.served import RecalledRows
+from model_store.entities.tables.table import Table
 from model_store.features.requests.encoding import EncodedParts, encode_parts
-from model_store.features.requests.layouts import Layouts
+from model_store.features.requests.layouts import KeyLayout, Layouts
+from model_store.features.requests.limits import BATCH_BYTES
 from model_store.features.requests.parts import Part
 from model_store.feedback.roles import SERVED_ROLES, ScoreRole
 from model_store.scoring.embeddings import Fetched
 from model_store.scoring.scorer import Scorer
-from service.scoring.slices import Slice
 from service.telemetry.drift import DriftCounts
 from service.telemetry.tally import Tally, count_records
 
-Prefetched = tuple[EncodedParts, Fetched | None]
+
+class Cached(NamedTuple):
+    """What Redis had for a batch."""
+
+    ids: np.ndarray  # In order
+    rows: FloatMatrix
+    tables: Mapping[str, Table]  # Each with only the rows of the batch's users
+
+
+class Ready(NamedTuple):
+    """Records that lack only their embeddings."""
+
+    found: EncodedParts
+    cached: Cached | None
+    recalled: Recalled | None
+    first: int = 0  # Their place in `recalled`
+
+
+class Slice(NamedTuple):
+    """Some of a heavy request's records. They have a batch to themselves."""
+
+    layout: KeyLayout
+    size: int
+    request_size: int
+    ready: Ready
+    encoding_seconds: float
+    bytes: int = BATCH_BYTES
+
+
+class Scores(NamedTuple):
+    probabilities: Doubles
+    recalled: Sequence[RecalledRows] = ()
+
+
+def join_scores(pieces: Sequence[Scores]) -> Scores:
+    probabilities = np.concatenate([np.empty(0), *(piece.probabilities for piece in pieces)])
+    return Scores(probabilities, [rows for piece in pieces for rows in piece.recalled])
 
 
 class Tiers(Protocol):
-    """Where a table's rows are read, in a service with Redis."""
+    """Where embeddings and users' rows are read, in a service with Redis."""
 
     reads_redis: bool
 
-    def count_local(self, lookups: int) -> None: ...
+    async def fetch(self, found: EncodedParts) -> Cached | None: ...
 
-    async def fetch(self, ids: IdMatrix) -> Fetched | None: ...
+    def place(self, ids: IdMatrix, cached: Cached | None) -> Fetched | None: ...
 
 
 @cache
@@ -39,58 +78,72 @@ def _sizes(size: int) -> Ints:
 
 
 class LoadedVersion:
-    def __init__(self, scorer: Scorer, tally: Tally, tiers: Tiers | None) -> None:
+    def __init__(self, scorer: Scorer, memory: Memory, tally: Tally, tiers: Tiers | None) -> None:
         self.scorer = scorer
         self.name = scorer.version
         self.schema = scorer.bundle.schema
         self.layouts = Layouts(scorer.encoder)
         self.drift = DriftCounts(scorer)
+        self.recall = Recall(scorer.encoder, memory) if self.layouts.latest.recalls else None
         self.reads_redis = bool(tiers and tiers.reads_redis)
         self._tiers = tiers
         self._tally = tally
         self._by_field = tally.fields(tuple(field.name for field in self.schema.fields))
 
-    def _encode(self, parts: Sequence[Part | Slice]) -> EncodedParts:
-        started = perf_counter()
-        first = parts[0]
-        if type(first) is Slice:
-            found = first.found
-            started -= first.encoding_seconds
-        else:
-            found = encode_parts(cast("Sequence[Part]", parts))
-        self._tally.stage_seconds["encode"] += perf_counter() - started
-        return found
+    def complete(self, found: EncodedParts, cached: Cached | None = None) -> Ready:
+        """Fill in the stored and counted fields. Any thread may call it."""
+        if not (self.recall and found.sent):
+            return Ready(found, cached, None)
+        tables = cached.tables if cached else {}
+        return Ready(found, cached, self.recall.fill(found.encoded, found.sent, tables))
 
-    async def prefetch(self, parts: Sequence[Part | Slice]) -> Prefetched:
+    async def fetch(self, found: EncodedParts) -> Cached | None:
+        """In one round trip."""
         assert self._tiers
-        found = self._encode(parts)
         started = perf_counter()
-        fetched = await self._tiers.fetch(found.encoded.ids)
+        cached = await self._tiers.fetch(found)
         self._tally.stage_seconds["embed"] += perf_counter() - started
-        return found, fetched
+        return cached
+
+    async def prefetch(self, parts: Sequence[Part]) -> Ready:
+        started = perf_counter()
+        found = encode_parts(parts)
+        self._tally.stage_seconds["encode"] += perf_counter() - started
+        return self.complete(found, await self.fetch(found))
 
     def score(
-        self, parts: Sequence[Part | Slice], role: ScoreRole, ready: Prefetched | None = None
-    ) -> list[Doubles | UserError]:
-        """Score parts of one type and layout as one batch. Rows not `ready` come from the file."""
-        found, fetched = ready or (self._encode(parts), None)
+        self, parts: Sequence[Part | Slice], role: ScoreRole, ready: Ready | None = None
+    ) -> list[Scores | UserError]:
+        """Score parts of one type and layout as one batch. Without `ready`, Redis is not asked."""
+        seconds = self._tally.stage_seconds
         started = perf_counter()
+        if type(first := parts[0]) is Slice:
+            ready = first.ready
+            started -= first.encoding_seconds
+        found, cached, recalled, start = ready or self.complete(
+            encode_parts(cast("Sequence[Part]", parts))
+        )
+        after_encoding = perf_counter()
+        fetched = self._tiers.place(found.encoded.ids, cached) if self._tiers else None
         embedded = self.scorer.embed(found.encoded, fetched)
         after_embedding = perf_counter()
         probabilities = self.scorer.infer(embedded)
-        seconds = self._tally.stage_seconds
-        seconds["embed"] += after_embedding - started
+        seconds["encode"] += after_encoding - started
+        seconds["embed"] += after_embedding - after_encoding
         seconds["model"] += perf_counter() - after_embedding
-        if self._tiers and not self.reads_redis:
-            self._tiers.count_local(found.encoded.ids.size)
         self._count(parts, role, found, probabilities)
-        if len(parts) == 1:
-            return [found.errors.get(0, probabilities)]
-        ends = zip(parts, accumulate(part.size for part in parts), strict=True)
-        return [
-            found.errors.get(at) or probabilities[end - part.size : end]
-            for at, (part, end) in enumerate(ends)
-        ]
+        if len(parts) == 1 and not recalled:
+            return [found.errors.get(0) or Scores(probabilities)]
+
+        results: list[Scores | UserError] = []
+        end = 0
+        for at, part in enumerate(parts):
+            begin, end = end, end + part.size
+            rows = (RecalledRows(recalled, start + begin, start + end),) if recalled else ()
+            results.append(found.errors.get(at) or Scores(probabilities[begin:end], rows))
+        if recalled and not start and role in SERVED_ROLES:
+            self._tally.count_recalled(recalled)
+        return results
 
     def _count(
         self,

@@ -1,155 +1,104 @@
-"""Embeddings past the local tier come from Redis, or else from the bundle's file.
+"""Users' rows, and embeddings past the local tier, come from Redis or else from the store's files.
 
-The table is ordered most common first, so the local tier is simply its first rows, in pages that
-every worker maps.
+The embeddings are ordered most common first, so the local tier is simply their first rows, in pages
+that every worker maps.
 """
 
-import asyncio
-import time
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
-from threading import BoundedSemaphore
-from typing import Any
-from urllib.parse import urlsplit
+from collections.abc import Collection
+from dataclasses import replace
 
+import msgspec
 import numpy as np
-import redis
-import structlog
-from redis.backoff import NoBackoff
-from redis.retry import Retry
+import xxhash
 
-from model_store.bundle import file_names
-from model_store.common.compiled import FloatMatrix, IdMatrix
-from model_store.common.errors import UserError
+from model_store.common.compiled import FloatMatrix, IdMatrix, Int, Ints, kernel
+from model_store.entities.forgotten import Forgotten
+from model_store.entities.memory import Memory
+from model_store.entities.tables.segment import Segment
+from model_store.entities.tables.table import Table
+from model_store.features.requests.encoding import EncodedParts, Sent
 from model_store.scoring.embeddings import Fetched
 from model_store.scoring.scorer import Scorer
+from service.scoring.loaded_version import Cached
+from service.scoring.redis_cache import RedisCache, embeddings_prefix, rows_key
 from service.settings import MEGABYTE, Settings
 from service.telemetry.tally import Tally
 
-_REST_SECONDS = 0.5
-_SOCKET_SECONDS = 1.0
-_PENDING_FILLS = 8
 _PAGE_BYTES = 4096
-_log = structlog.get_logger()
+# One round trip asks for at most so many. The files supply the rest.
+_MOST_EMBEDDINGS, _MOST_USERS = 4096, 256
+_MOST_USER_BYTES = 64 << 10
+_CHECK_BYTES = 8
+_USER_ROWS = msgspec.msgpack.Decoder(list[tuple[int, bytes]])
+_NO_IDS = np.zeros(0, np.int64)
 
 
-def check_url(url: str) -> None:
-    """No error quotes the URL, since a stray character makes any part of it the password."""
-    try:
-        parts = urlsplit(url)
-        if "@" in parts.path + parts.fragment or ("@" in parts.query and "@" not in parts.netloc):
-            raise ValueError
-        redis.ConnectionPool.from_url(url)
-    except ValueError:
-        raise UserError(
-            "The Redis URL must have the form redis://[user:password@]host:port/db, or rediss:// "
-            "or unix://. In a password, write / as %2F, ? as %3F and # as %23."
-        ) from None
+@kernel
+def _placed(ids: IdMatrix, local_rows: Int, fetched: Ints) -> tuple[IdMatrix, int, int]:
+    """The ids as `Fetched` has them; how many lie past the local tier; how many were fetched."""
+    placed = ids.copy()
+    cold = hits = 0
+    for record in range(ids.shape[0]):
+        for slot in range(ids.shape[1]):
+            if ids[record, slot] >= local_rows:
+                cold += 1
+                at = np.searchsorted(fetched, ids[record, slot])
+                if at < len(fetched) and fetched[at] == ids[record, slot]:
+                    placed[record, slot] = ~at
+                    hits += 1
+    return placed, cold, hits
 
 
-class RedisCache:
-    """Redis is only ever called from other threads, so that no socket or name lookup can hold
-    the event loop, or a request past its deadline."""
+class _UserRows:
+    """Some users' rows in a table's sorted files. Later changes are in each worker's memory."""
 
-    def __init__(self, settings: Settings, tally: Tally) -> None:
-        self._settings = settings
-        self._tally = tally
-        self._counters = tally.counters
-        self._reader, self._filler = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self._fills = BoundedSemaphore(_PENDING_FILLS)
-        self._client: Any = None
-        self._rest_until = 0.0
-        self._failing = False
-        # Until this call has ended, a read would only wait behind it.
-        self._slow_call: Future[Any] = self._reader.submit(self._greet)
+    def __init__(self, table: Table, keys: Collection[int]) -> None:
+        self._table = table
+        self._keys = list(keys)
+        self.redis_keys = [rows_key(table.manifest.key, key) for key in self._keys]
+        self.fills: dict[bytes, bytes] = {}
 
-    def tiers_of(self, scorer: Scorer) -> "TieredRows":
-        content = scorer.bundle.manifest.checksums[file_names.EMBEDDINGS]
-        return TieredRows(scorer.table, content, self, self._settings, self._tally)
+    def _check(self, key: int, content: bytes) -> bytes:
+        """Ties a value to its files and its user, so a stale or misplaced one reads as a miss."""
+        return xxhash.xxh3_64_digest(self._table.manifest.parts[0].encode() + content, seed=key)
 
-    def _greet(self) -> None:
-        """With the whole table local, this is the only call that can show a wrong URL."""
-        try:
-            self._call(lambda client: client.ping())
-        except Exception as error:
-            self._note_failure("connect", error)
-
-    def _note_failure(self, call: str, error: Exception) -> None:
-        self._counters["redis_errors", call] += 1
-        if not self._failing:
-            is_refused = isinstance(error.__cause__ or error, redis.AuthenticationError)
-            cause = "the password was refused" if is_refused else type(error).__name__
-            _log.warning("Redis failed; reading embeddings from the bundle", cause=cause)
-        self._failing = True
-
-    def _call(self, command: Callable[[Any], Any]) -> Any:
-        if self._client is None:
-            kind = redis.RedisCluster if self._settings.redis_cluster else redis.Redis
-            self._client = kind.from_url(
-                self._settings.redis_url or "",
-                socket_timeout=_SOCKET_SECONDS,
-                socket_connect_timeout=_SOCKET_SECONDS,
-                retry=Retry(NoBackoff(), 0),
-            )
-        return command(self._client)
-
-    async def read(self, keys: list[bytes]) -> list[bytes | None] | None:
-        """The keys' values, or None if Redis did not answer in time."""
-        if not self._slow_call.done() or time.monotonic() < self._rest_until:
-            return None
-        reading = self._reader.submit(self._call, lambda client: client.mget(keys))
-        try:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(self._settings.redis_deadline_ms / 1000):
-                    await asyncio.wrap_future(reading)
-            # A busy loop may notice the deadline before an answer that came in time.
-            values: list[bytes | None] = reading.result(0)
-        except Exception as error:  # Whatever went wrong, the file has the same rows.
-            self._note_failure("read", error)
-            self._slow_call = reading
-            self._rest_until = time.monotonic() + _REST_SECONDS
-            return None
-        self._failing = False
-        return values
-
-    def fill(self, keys: list[bytes], values: list[bytes]) -> None:
-        def write(client: Any) -> None:
-            pipeline = client.pipeline(transaction=False)
-            for key, value in zip(keys, values, strict=True):
-                pipeline.set(key, value, ex=self._settings.redis_ttl_seconds)
-            pipeline.execute()
-
-        def finish(done: Future[Any]) -> None:
-            self._fills.release()
-            if done.exception():
-                self._counters["redis_errors", "fill"] += 1
-
-        if self._fills.acquire(blocking=False):
-            self._filler.submit(self._call, write).add_done_callback(finish)
-        else:
-            self._counters["redis_errors", "fill_dropped"] += 1
+    def table_of(self, values: list[bytes | None], forgotten: Forgotten) -> tuple[Table, int]:
+        """A table that has these users' rows, and how many came from Redis."""
+        table = self._table
+        rows = []
+        hits = 0
+        for key, redis_key, value in zip(self._keys, self.redis_keys, values, strict=True):
+            if value and value[:_CHECK_BYTES] == self._check(key, value[_CHECK_BYTES:]):
+                own = _USER_ROWS.decode(value[_CHECK_BYTES:])
+                hits += 1
+            else:
+                own = table.rows_in_base(key)
+                content = msgspec.msgpack.encode(own)
+                is_gone = key in forgotten.keys(table.manifest.key)
+                if table.base.entries.size and len(content) <= _MOST_USER_BYTES and not is_gone:
+                    self.fills[redis_key] = self._check(key, content) + content
+            rows += [(key, stamp, row) for stamp, row in own]
+        return replace(table, base=Segment.of(rows)), hits
 
 
 class TieredRows:
-    """Where each row of one table is read."""
+    """Where each embedding and each user's row of one version is read."""
 
     def __init__(
-        self,
-        table: FloatMatrix,
-        content_hash: str,
-        cache: RedisCache,
-        settings: Settings,
-        tally: Tally,
+        self, scorer: Scorer, memory: Memory, cache: RedisCache, settings: Settings, tally: Tally
     ) -> None:
-        self._table = table
+        self._table = table = scorer.table
+        self._memory = memory
         self._cache = cache
         self._counters = tally.counters
         self._local_rows = min(int(settings.local_tier_mb * MEGABYTE / table[0].nbytes), len(table))
-        self.reads_redis = self._local_rows < len(table)
-        # The braces put a table's keys in one cluster slot, which one MGET needs.
-        self._prefix = f"ctrserve:{{{content_hash[:16]}}}:".encode()
-        random = np.random.default_rng(int(content_hash[:16], 16))
+        self._is_all_local = self._local_rows == len(table)
+        schema = scorer.bundle.schema
+        self._user = schema.user if schema.user in schema.stored_fields else None
+        self._user_column = schema.column_of(self._user) if self._user else -1
+        self.reads_redis = bool(self._user) or not self._is_all_local
+        self._prefix = embeddings_prefix(scorer.bundle)
+        random = np.random.default_rng(xxhash.xxh3_64_intdigest(self._prefix))
         self._factors = random.integers(0, 2**63, table.shape[1] + 1, np.uint64) * 2 + 1
         self._value = np.dtype([("row", "<f4", table.shape[1:]), ("check", "<u8")])
         # Reading a number from each page brings the local tier into memory.
@@ -160,38 +109,64 @@ class TieredRows:
         words = rows.view(np.uint32).astype(np.uint64) @ self._factors[1:]
         return np.asarray(words + (ids.astype(np.uint64) + 1) * self._factors[0])
 
-    def count_local(self, lookups: int) -> None:
-        self._counters["embedding_lookups", "local"] += lookups
+    def _keys(self, ids: np.ndarray) -> list[bytes]:
+        return [b"%b%d" % (self._prefix, row) for row in ids.tolist()]
 
-    async def fetch(self, ids: IdMatrix) -> Fetched | None:
-        cold = np.flatnonzero(ids >= self._local_rows)
-        self.count_local(ids.size - len(cold))
-        if not len(cold):
+    def _users_of(self, sent: Sent | None) -> _UserRows | None:
+        if not (sent and self._user and (table := self._memory.table(self._user))):
             return None
-        wanted = ids.ravel()[cold]
-        keys = [b"%b%d" % (self._prefix, row) for row in wanted.tolist()]
-        values = await self._cache.read(keys)
-        if values is None:
-            self._counters["embedding_lookups", "file"] += len(cold)
+        keys = set(sent.keys[:, self._user_column].tolist()) - {0}
+        return _UserRows(table, keys) if 0 < len(keys) <= _MOST_USERS else None
+
+    async def fetch(self, found: EncodedParts) -> Cached | None:
+        """Stored fields' embeddings are not asked for, since that would take a second trip."""
+        ids = found.encoded.ids
+        wanted = _NO_IDS
+        if not self._is_all_local:
+            wanted = np.unique(ids[ids >= self._local_rows])[:_MOST_EMBEDDINGS].astype(np.int64)
+        users = self._users_of(found.sent)
+        if not (keys := self._keys(wanted) + (users.redis_keys if users else [])):
             return None
+        if (values := await self._cache.read(keys, in_one_slot=not users)) is None:
+            self._counters["user_rows", "file"] += len(keys) - len(wanted)
+            return None
+        tables = {}
+        if users and self._user:
+            tables[self._user], hits = users.table_of(values[len(wanted) :], self._memory.forgotten)
+            self._counters["user_rows", "redis"] += hits
+            self._counters["user_rows", "file"] += len(users.redis_keys) - hits
+            if users.fills:
+                self._cache.fill(list(users.fills), list(users.fills.values()))
+        return Cached(*self._embeddings(wanted, values[: len(wanted)]), tables)
+
+    def _embeddings(
+        self, wanted: np.ndarray, values: list[bytes | None]
+    ) -> tuple[np.ndarray, FloatMatrix]:
+        """Those that Redis had."""
+        if not values:
+            return wanted, self._table[:0]
         size = self._value.itemsize
         blank = bytes(size)
         found = np.frombuffer(
             b"".join([v if v and len(v) == size else blank for v in values]), self._value
         )
         hit = found["check"] == self._checks(wanted, found["row"])
-        hits = np.flatnonzero(hit)
-        self._counters["embedding_lookups", "redis"] += len(hits)
-        if len(hits) < len(cold):
-            self._counters["embedding_lookups", "file"] += len(cold) - len(hits)
-            self._fill(np.unique(wanted[~hit]))
-        ids = ids.copy()
-        ids.ravel()[cold[hits]] = ~hits
-        return Fetched(ids, np.ascontiguousarray(found["row"]))
+        if not hit.all():
+            self._fill(wanted[~hit])
+        return wanted[hit], found["row"][hit]
+
+    def place(self, ids: IdMatrix, cached: Cached | None) -> Fetched | None:
+        if self._is_all_local:
+            self._counters["embedding_lookups", "local"] += ids.size
+            return None
+        placed, cold, hits = _placed(ids, self._local_rows, cached.ids if cached else _NO_IDS)
+        self._counters["embedding_lookups", "local"] += ids.size - cold
+        self._counters["embedding_lookups", "redis"] += hits
+        self._counters["embedding_lookups", "file"] += cold - hits
+        return Fetched(placed, cached.rows) if cached and hits else None
 
     def _fill(self, ids: np.ndarray) -> None:
         values = np.empty(len(ids), self._value)
         values["row"] = self._table[ids]
         values["check"] = self._checks(ids, values["row"])
-        keys = [b"%b%d" % (self._prefix, row) for row in ids.tolist()]
-        self._cache.fill(keys, values.view(f"V{self._value.itemsize}").tolist())
+        self._cache.fill(self._keys(ids), values.view(f"V{self._value.itemsize}").tolist())

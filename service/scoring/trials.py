@@ -6,17 +6,14 @@ from collections.abc import AsyncIterator
 from time import perf_counter
 from typing import NamedTuple
 
-import numpy as np
-
-from model_store.common.compiled import Doubles
 from model_store.common.failures import Failures
 from model_store.features.requests.limits import BATCH_BYTES, BATCH_RECORDS
 from model_store.features.requests.parts import Part
 from model_store.feedback.roles import ScoreRole
 from service.scoring.batcher import Batcher
 from service.scoring.batches import Work, prefetch, score_batch, take_batch
-from service.scoring.loaded_version import LoadedVersion
-from service.scoring.slices import Slice, decode, slices_of
+from service.scoring.loaded_version import LoadedVersion, Scores, Slice, join_scores
+from service.scoring.slices import decode, slices_of
 from service.telemetry.comparisons import TrialTotals
 from service.telemetry.impression_log import ImpressionLog, Scored
 from service.telemetry.tally import Tally
@@ -33,7 +30,7 @@ class _Retrial(NamedTuple):
     version: LoadedVersion
     role: ScoreRole
     queued: float
-    results: list[Doubles | Exception]  # One for each part
+    results: list[Scores | Exception]  # One for each part
 
 
 class Trials:
@@ -123,7 +120,7 @@ class Trials:
             for part in request.parts:
                 yield part
         else:
-            async for piece in slices_of(request):
+            async for piece in slices_of(retrial.version, request):
                 yield piece
 
     def _record(self, retrial: _Retrial) -> None:
@@ -133,7 +130,10 @@ class Trials:
         if refused or not pieces:
             return
         again = retrial.served._replace(
-            version=retrial.version.name, role=retrial.role, probabilities=np.concatenate(pieces)
+            version=retrial.version.name,
+            role=retrial.role,
+            probabilities=join_scores(pieces).probabilities,
+            recalled=(),
         )
         if self._log and again.is_logged:
             self._log.add(again)

@@ -51,6 +51,12 @@ class VersionWatcher(threading.Thread):
         self._failures = failures
         self._awake_at = math.inf
         self._pauses = self._pauses_caught_up = 0
+        self._memory_revision = 0
+
+    def report_memory(self, revision: int) -> None:
+        if revision != self._memory_revision:
+            self._memory_revision = revision
+            self._wake.set()
 
     def notice_pause(self) -> None:
         """The event loop calls this often. Swaps go on without a process that has been frozen."""
@@ -154,6 +160,7 @@ class VersionWatcher(threading.Thread):
             loaded=sorted({*loaded, *serving.versions}),
             proposal=proposal.id if proposal and proposed <= ended else None,
             refused=refused,
+            memory_revision=self._memory_revision,
         )
 
     def _switch(self, wanted: Serving, loaded: dict[str, LoadedVersion]) -> None:

@@ -6,7 +6,15 @@ import numpy as np
 from pydantic import BaseModel
 
 from model_store.bundle import file_names
-from model_store.common.compiled import Bytes, Counts, Doubles, Float, IdMatrix, Ints, kernel
+from model_store.common.compiled import (
+    Bytes,
+    Doubles,
+    Float,
+    IdMatrix,
+    Ints,
+    WritableDoubles,
+    kernel,
+)
 from model_store.features.drift import BUCKETS, MISSING_BUCKET, UNSEEN_BUCKET, stability_index
 from model_store.features.types.base import Field
 from model_store.registry.heartbeats import Heartbeat
@@ -19,7 +27,7 @@ _DRIFTED = 0.25
 
 @kernel
 def _count(
-    ids: IdMatrix, sizes: Ints, times: Float, slots: Ints, buckets: Bytes, counts: Counts
+    ids: IdMatrix, sizes: Ints, times: Float, slots: Ints, buckets: Bytes, counts: WritableDoubles
 ) -> None:
     """A field's last column sums squares. Where a request's records agree, they count as one."""
     for field in range(len(slots)):

@@ -13,6 +13,7 @@ from model_store.feedback.ledgers import Progress, read_progress
 from model_store.feedback.request_ids import RequestId
 from model_store.feedback.settings import read_window
 from model_store.registry.paths import Span, StorePaths, created
+from service.telemetry.shared_writes import SharedWrites
 from service.telemetry.tally import Tally
 
 _PATIENCE_SECONDS = 5.0
@@ -35,15 +36,11 @@ def _is_open(request: RequestId, spans: dict[str, list[Span]]) -> bool:
 
 
 class FeedbackWriter:
-    """Events that arrive while the disk is busy share the next write."""
-
     def __init__(self, paths: StorePaths, name: str, tally: Tally) -> None:
         self._paths = paths
         self._name = name
         self._counters = tally.counters
-        self._waiting: list[CheckedEvent] = []
-        self._next_write: asyncio.Task[list[Outcome | None]] | None = None
-        self._disk = asyncio.Lock()
+        self._writes = SharedWrites(self._write)
 
     async def take(self, events: list[CheckedEvent]) -> list[Outcome]:
         """Waits until each event's request is on the disk, or is known never to get there."""
@@ -62,20 +59,10 @@ class FeedbackWriter:
         return decided
 
     async def _share_a_write(self, events: list[CheckedEvent]) -> list[Outcome | None]:
-        first = len(self._waiting)
-        self._waiting += events
-        self._next_write = self._next_write or asyncio.create_task(self._write_waiting())
-        return (await asyncio.shield(self._next_write))[first : first + len(events)]
-
-    async def _write_waiting(self) -> list[Outcome | None]:
-        async with self._disk:
-            events = self._waiting
-            self._waiting = []
-            self._next_write = None
-            try:
-                return await asyncio.to_thread(self._write, events)
-            except OSError as error:
-                raise NotReady(f"The feedback was not stored: {error.strerror}.") from None
+        try:
+            return await self._writes(events)
+        except OSError as error:
+            raise NotReady(f"The feedback was not stored: {error.strerror}.") from None
 
     def _open_spans(self) -> dict[str, list[Span]]:
         """By writer."""

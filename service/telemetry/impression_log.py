@@ -4,7 +4,7 @@ import random
 import shutil
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import compress
 from typing import NamedTuple
 
@@ -13,12 +13,17 @@ import structlog
 
 from model_store.common.compiled import Doubles
 from model_store.common.failures import Failures
-from model_store.common.files import append
+from model_store.common.files import append, locked
+from model_store.common.names import fold_name
+from model_store.entities.counters.values import COUNTED, STATE_NAMES
+from model_store.entities.served import RecalledRows, encode_served
+from model_store.features.requests.json import JsonPayload
 from model_store.features.requests.payload import Payload
+from model_store.features.schema import Schema
 from model_store.feedback.ledgers import Ledger
 from model_store.feedback.request_ids import TICKS_A_SECOND
 from model_store.feedback.roles import SERVED_ROLES, ScoreRole
-from model_store.feedback.settings import read_window
+from model_store.feedback.settings import LoopSettings, read_window
 from model_store.registry.paths import Span, StorePaths
 from service.telemetry.log_sampling import LogSampler
 from service.telemetry.tally import Tally
@@ -28,6 +33,7 @@ _MAX_WAITING_BYTES = 128 << 20
 _STREAM_BYTES = 8 << 20
 # What a request takes beside its body and scores
 _ENTRY_BYTES = 64
+_RECALLED_BYTES = 12  # For each field of a record, until it is written
 # Logging stops short of a full disk, which leaves room for feedback and for swaps.
 _SPARE_BYTES = 64 << 20
 _log = structlog.get_logger()
@@ -42,20 +48,32 @@ class Scored(NamedTuple):
     role: ScoreRole
     probabilities: Doubles
     payload: Payload
+    schema: Schema  # The serving version's
+    recalled: Sequence[RecalledRows]
+
+    @property
+    def lacking_counters(self) -> str | None:
+        """Why some of its records were scored without their counters, if any were."""
+        worst = max([rows.states.max(initial=COUNTED) for rows in self.recalled], default=COUNTED)
+        return STATE_NAMES[worst] if worst else None
 
 
-def _bytes_of(payload: Payload, records: int) -> int:
-    return len(payload.body) + 8 * records + _ENTRY_BYTES
+def _bytes_of(payload: Payload, records: int, recalled: Sequence[RecalledRows]) -> int:
+    fields = len(recalled[0].recalled.schema.fields) if recalled else 0
+    return len(payload.body) + records * (8 + _RECALLED_BYTES * fields) + _ENTRY_BYTES
 
 
 class ImpressionLog(threading.Thread):
     """A request that it has taken is never dropped: it waits for as long as the disk fails."""
 
     def __init__(
-        self, paths: StorePaths, budget_bytes: float, tally: Tally, failures: Failures
+        self, paths: StorePaths, settings: LoopSettings, tally: Tally, failures: Failures
     ) -> None:
         super().__init__(name="impressions", daemon=True)
-        self.sampler = LogSampler(paths, budget_bytes)
+        self.sampler = LogSampler(paths, settings.log_max_mb * 2**20)
+        self._other_keys = None
+        if settings.log_keys is not None:
+            self._other_keys = set(map(fold_name, settings.log_keys.split(","))) - {"none"}
         self.problem: str | None = None
         self._paths = paths
         self._counters = tally.counters
@@ -76,9 +94,9 @@ class ImpressionLog(threading.Thread):
         self._stopping = threading.Event()
         self.has_started = threading.Event()
 
-    def takes(self, payload: Payload, records: int) -> bool:
+    def takes(self, payload: Payload, records: int, recalled: Sequence[RecalledRows]) -> bool:
         """Whether to log a request."""
-        self._offered_bytes += _bytes_of(payload, records)
+        self._offered_bytes += _bytes_of(payload, records, recalled)
         if self.problem or self._added_bytes - self._written_bytes > _MAX_WAITING_BYTES:
             self._counters["logged_requests", "shed"] += 1
             return False
@@ -88,7 +106,7 @@ class ImpressionLog(threading.Thread):
         return True
 
     def add(self, scored: Scored) -> None:
-        size = _bytes_of(scored.payload, len(scored.probabilities))
+        size = _bytes_of(scored.payload, len(scored.probabilities), scored.recalled)
         self._added_bytes += size
         self._queue.append((scored, size))
         if scored.role in SERVED_ROLES:
@@ -169,26 +187,42 @@ class ImpressionLog(threading.Thread):
             if ledger:
                 ledger.close()
 
+    @staticmethod
+    def _without_other_keys(scored: Scored, allowed: set[str]) -> Payload:
+        from model_store.feedback.logged import with_only
+
+        if scored.role not in SERVED_ROLES:
+            return scored.payload
+        names = allowed | {fold_name(field.name) for field in scored.schema.fields}
+        return JsonPayload(with_only(scored.payload, len(scored.probabilities), names))
+
     def _write(self, span: Span, group: list[Scored]) -> int:
         """Returns how many bytes the file grew by."""
         # Only a service that logs pays for importing Arrow.
         from model_store.feedback.requests_log import Entries, encode_stream
 
         path = self._paths.requests_file(span)
-        ids, ticks, _, _, versions, roles, scores, payloads = zip(*group, strict=True)
+        ids, ticks, _, _, versions, roles, scores, payloads, _, recalled = zip(*group, strict=True)
         served = [role in SERVED_ROLES for role in roles]
         if not any(served) and not path.exists():  # Second opinions, on a file that has closed
             return 0
         if any(served):
             self._keep_ledger(span.writer)
+        if self._other_keys is not None:
+            payloads = tuple(self._without_other_keys(each, self._other_keys) for each in group)
         bodies = [
             each.body if is_served else None
             for each, is_served in zip(payloads, served, strict=True)
         ]
         times = (np.array(ticks) >> 12) / 1000
         formats = [payload.format for payload in payloads]
-        stream = encode_stream(Entries(ids, times, versions, roles, scores, bodies, formats))
-        append(path, memoryview(stream))
+        filled = [encode_served(each) if each else None for each in recalled]
+        shares = np.full(len(group), self.sampler.share, np.float32)
+        stream = encode_stream(
+            Entries(ids, times, versions, roles, scores, bodies, formats, filled, shares)
+        )
+        with locked(self._paths.append_lock, shared=True):
+            append(path, memoryview(stream))
         self._counters["logged_requests", "written"] += len(group)
         if any(served):
             self._last_ticks[span.writer] = max(compress(ticks, served))

@@ -13,6 +13,7 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from model_store.common.compiled import Doubles
+from model_store.entities.memory import Memory
 from model_store.feedback.accuracy import LiveAccuracy, read_accuracy
 from model_store.feedback.backlog import join_lag
 from model_store.registry.heartbeats import Heartbeat, live_workers, logged_share
@@ -24,6 +25,7 @@ from model_store.scoring.scorer import Scorer
 from service.telemetry import tally
 from service.telemetry.comparisons import comparisons
 from service.telemetry.drift import measure_drift
+from service.telemetry.feed_status import FeedStatus
 from service.telemetry.impression_log import ImpressionLog
 
 # Each metric's help text and labels.
@@ -39,6 +41,10 @@ _COUNTERS = {
     "logged_requests": ("Requests offered to the impression log", ["result"]),
     "background_failures": ("Steps of a worker's threads and tasks that failed", ["task"]),
     "feedback_events": ("Feedback events", ["result"]),
+    "events": ("Rows sent to /events", ["result"]),
+    "table_lookups": ("Records by whether their id has a row", ["table", "result"]),
+    "user_rows": ("Users' rows read from each tier, with Redis configured", ["tier"]),
+    "counted_records": ("Records by whether they had their counters", ["state"]),
 }
 _HISTOGRAMS = {
     "request_seconds": ("Time from a request's headers to its reply", ["route"], tally.SECONDS),
@@ -105,6 +111,8 @@ class MetricsPage(Collector):
     serving: Serving
     active: Scorer | None
     log: ImpressionLog | None
+    memory: Memory
+    feed: FeedStatus | None
 
     def render(self) -> bytes:
         return generate_latest(self)
@@ -119,6 +127,20 @@ class MetricsPage(Collector):
             yield from self._job_metrics(Jobs(self.store))
             yield from _accuracy_metrics(read_accuracy(self.store.paths))
             yield from self._loop_metrics(self.store.paths)
+        yield from self._memory_metrics()
+
+    def _memory_metrics(self) -> Iterator[Metric]:
+        rows = [((table.manifest.key,), table.size) for table in self.memory.tables]
+        yield _gauge("table_rows", "Rows in each stored table", ["table"], rows)
+        counts, feed = self.memory.counters.current, self.feed
+        entries = [((), sum(run.size + run.clicks.size for run in counts.runs))] if counts else []
+        yield _gauge("counter_entries", "Entries that the counters hold", [], entries)
+        text = "Whether the active version scores without its counters"
+        yield _gauge("feed_stopped", text, [], [((), feed.state == "stopped")] if feed else [])
+        age = feed and feed.seconds_since_event
+        yield _gauge(
+            "feed_age_seconds", "Time since an event last came", [], [((), age)] if age else []
+        )
 
     def _loop_metrics(self, paths: StorePaths) -> Iterator[Metric]:
         text = "Files that have been set aside"

@@ -1,13 +1,18 @@
 """One worker's counters and histograms, in plain Python so that a request pays almost nothing."""
 
+import math
+import time
 from bisect import bisect_left
 from collections import defaultdict
 
 import msgspec
 import numpy as np
 
-from model_store.common.compiled import ByteMatrix, Counts, Doubles, kernel
+from model_store.common.compiled import ByteMatrix, Doubles, WritableDoubles, kernel
 from model_store.common.failures import Failures
+from model_store.entities.counters.values import COUNTED, FEED_STOPPED, STATE_NAMES
+from model_store.entities.recall import Recalled
+from model_store.entities.tables.rows import NO_ROW
 from model_store.features.cells.values import UNSEEN
 from model_store.registry.heartbeats import Traffic
 
@@ -36,7 +41,7 @@ class Histogram:
 
 @kernel
 def count_records(
-    status: ByteMatrix, probabilities: Doubles, by_field: Counts, by_score: Counts
+    status: ByteMatrix, probabilities: Doubles, by_field: WritableDoubles, by_score: WritableDoubles
 ) -> None:
     """Add to each field's known, missing and unseen counts, and to a histogram of scores."""
     for record in range(len(status)):
@@ -56,16 +61,18 @@ class Tally:
         self.latency: defaultdict[str, Histogram] = defaultdict(lambda: Histogram(SECONDS))
         self.batch_records = Histogram(RECORDS)
         self.stage_seconds = dict.fromkeys(("decode", "encode", "embed", "model"), 0.0)
-        self._by_score: dict[str, Counts] = {}
-        self._by_field: dict[tuple[str, ...], Counts] = {}
+        self._by_score: dict[str, WritableDoubles] = {}
+        self._by_field: dict[tuple[str, ...], WritableDoubles] = {}
         self._unused_keys: set[str] = set()
+        # When a batch last had, and last lacked, its counters
+        self.counted_at = self.uncounted_at = -math.inf
 
-    def scores(self, role: str) -> Counts:
+    def scores(self, role: str) -> WritableDoubles:
         if role not in self._by_score:
             self._by_score[role] = np.zeros((1, len(SCORES) + 2))
         return self._by_score[role]
 
-    def fields(self, names: tuple[str, ...]) -> Counts:
+    def fields(self, names: tuple[str, ...]) -> WritableDoubles:
         return self._by_field.setdefault(names, np.zeros((len(names), UNSEEN + 1)))
 
     def count_unused(self, keys: dict[str, int]) -> None:
@@ -74,6 +81,21 @@ class Tally:
             if len(self._unused_keys) < _MAX_UNUSED_KEYS:
                 self._unused_keys.add(key)
             self.counters["unused_keys", key if key in self._unused_keys else "(other)"] += count
+
+    def count_recalled(self, recalled: Recalled) -> None:
+        for joined in recalled.joined:
+            absent = int(np.count_nonzero(joined.places[joined.which] == NO_ROW))
+            key = joined.fields[0].table or ""
+            self.counters["table_lookups", key, "found"] += len(joined.which) - absent
+            self.counters["table_lookups", key, "absent"] += absent
+        if recalled.values:
+            counts = np.bincount(recalled.values.states, minlength=len(STATE_NAMES)).tolist()
+            for state, count in zip(STATE_NAMES, counts, strict=True):
+                self.counters["counted_records", state] += count
+            if counts[COUNTED]:
+                self.counted_at = time.monotonic()
+            elif counts[FEED_STOPPED]:
+                self.uncounted_at = time.monotonic()
 
     def traffic(self) -> Traffic:
         """Totals for the scoring routes, small enough for a heartbeat."""

@@ -19,9 +19,9 @@ class Vitals:
         # Each thread and task, and whether it still runs
         self.watched: dict[str, Callable[[], bool]] = {}
 
-    def look_at_store(self) -> None:
+    def look_at_store(self, known_problems: list[str]) -> None:
         """Off the event loop, so that a store that hangs holds up no health check."""
-        problems = []
+        problems = list(known_problems)
         if self._log and (lag := join_lag(self._paths)) > BEHIND_SECONDS:
             problems.append(f"Joining feedback is {lag:.0f} s behind.")
         if damaged := self._paths.damaged_files():

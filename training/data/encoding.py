@@ -15,7 +15,7 @@ def encode_batch(encoder: Encoder, batch: Batch, *, as_served: bool = False) -> 
     cells = batch.cells([field.name for field in fields])
     for column, field in enumerate(fields):
         if field.serving_value is None:
-            if not (field.optional or batch.ragged):
+            if not (encoder.schema.may_be_left_out(field) or batch.ragged):
                 batch.require(field.name)
         elif as_served:
             cells.starts[:, column] = -LEFT_OUT

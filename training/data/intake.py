@@ -1,27 +1,41 @@
 """A log as it came: parsed, with its columns' roles, its outcomes and its rows' hashes."""
 
 import hashlib
+import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from model_store.bundle.lineage import SourceFile
 from model_store.bundle.reader import Bundle
 from model_store.common.compiled import Doubles
+from model_store.common.errors import UserError
 from model_store.common.names import JOINED_LABEL, JOINED_TIME, fold_name
 from model_store.common.text import format_time
+from model_store.entities.counters.values import Counts
+from model_store.entities.forgotten import Forgotten
+from model_store.entities.memory import Memory
 from model_store.features.schema import Schema
 from model_store.recipe import Recipe
 from training.common.metrics import FEWEST_CLICKS
 from training.common.outcomes import Outcomes, join_outcomes
 from training.data.inference.outcome_columns import find_outcome_columns
-from training.data.inference.role_table import format_roles
+from training.data.inference.role_table import Role, format_roles
 from training.data.inference.roles import decide_roles
 from training.data.labelled import read_labelled
 from training.data.labels import read_event_times, read_outcomes
 from training.data.log import Log
+from training.data.memory.counting import Counting, counts_before
+from training.data.memory.forgotten_rows import without_forgotten_rows
+from training.data.memory.joining import JoinedTables, join_tables, open_tables
+from training.data.memory.live import add_counted_fields, find_user, require_clock
+from training.data.memory.recalling import Recaller
+from training.data.memory.table_files import TableFile
 from training.history.profile import Profile
 from training.history.row_hashes import (
     Contents,
@@ -45,6 +59,11 @@ class Inputs:
     test: list[Path] | None = None
     # What to call the training files in the version's lineage, if not by their paths.
     names: list[str] | None = None
+    tables: list[TableFile] = field(default_factory=list)
+    # The store's tables and forgotten values, and the counters of the lineage to go on with
+    memory: Memory | None = None
+    lineage_counts: Counts | None = None
+    synthetic: bool = False
 
     def describe_files(self) -> list[SourceFile]:
         files = []
@@ -74,6 +93,9 @@ class Intake:
     notes: list[str]
     # The fields that seem to be known only after the click, and why
     outcome_columns: dict[str, str] = field(default_factory=dict)
+    tables: JoinedTables = field(default_factory=JoinedTables)
+    # With the log's own events, if it has counted fields
+    counts: Counts | None = None
 
     def profile(self, rows: np.ndarray, negative_rate: float) -> Profile:
         """The figures that need no model."""
@@ -130,27 +152,83 @@ def take_in(log: Log, schema: Schema, recipe: Recipe, hashed_columns: list[str] 
         times, notes = _without_strays(given_times, schema.time)
     columns = hashed_columns or []
     if 2 * sum(map(log.has, columns)) <= len(columns):  # Not that lineage's kind of log
-        columns = sorted(fold_name(field.name) for field in schema.fields)
+        columns = sorted(fold_name(field.name) for field in schema.fields if not field.is_recalled)
     hashed = hash_rows(log, columns, outcomes.labels, schema.time, given_times)
     return Intake(log, schema, outcomes, columns, hashed, times, notes)
 
 
-def read_log(paths: list[Path], reading: Reading, folder: Path) -> Log:
+def read_log(paths: list[Path], reading: Reading, folder: Path, forgotten: Forgotten | None) -> Log:
     def lenient_if_joined(batch: Batch) -> Batch:
         # Joined feedback has keys that no version checked, and nobody can mend it.
         return replace(batch, lenient=batch.has(JOINED_LABEL) and batch.has(JOINED_TIME))
 
-    return Log(map(lenient_if_joined, read_labelled(paths, reading)), folder)
+    batches = map(lenient_if_joined, read_labelled(paths, reading))
+    return Log(
+        without_forgotten_rows(batches, forgotten, reading) if forgotten else batches, folder
+    )
+
+
+class Arranged(NamedTuple):
+    """A log with its tables joined, and each column's role."""
+
+    log: Log
+    schema: Schema
+    roles: list[Role]
+    tables: JoinedTables
+
+
+def arrange(
+    inputs: Inputs, reading: Reading, workspace: Path, say: Callable[[str], None]
+) -> Arranged:
+    memory = inputs.memory
+    log = read_log(inputs.train, reading, workspace / "log", memory.forgotten if memory else None)
+    shutil.rmtree(workspace / "tables", ignore_errors=True)  # From a run that was interrupted
+    tables = open_tables(inputs.tables, log, reading, memory, workspace / "tables")
+    for staged in tables.staged:
+        staged.table.manifest.synthetic = inputs.synthetic
+        for note in staged.notes:
+            say(note)
+    origins = join_tables(log, tables, reading, say) if tables.by_key else {}
+    schema, roles = decide_roles(log, reading, origins)
+    if reading.recipe.live:
+        schema.clock = require_clock(schema, reading, "Counters go by time")
+    elif schema.recalls:
+        with suppress(UserError):
+            schema.clock = require_clock(schema, reading, "")
+    if reading.recipe.live or schema.recalls:
+        schema.user = find_user(schema, roles, reading)
+    return Arranged(log, schema, roles, tables)
+
+
+def _count(
+    arranged: Arranged, inputs: Inputs, reading: Reading, folder: Path, say: Callable[[str], None]
+) -> Counts:
+    log, schema, _, tables = arranged
+    add_counted_fields(log, schema, reading)
+    say(f"Counters: {', '.join(field.name for field in schema.counted_fields)}.")
+    earlier = counts_before(log, schema, [inputs.lineage_counts])
+    earlier.feed.synthetic = inputs.synthetic
+    counting = Counting(
+        earlier, tables.get, inputs.memory.forgotten if inputs.memory else None, folder
+    )
+    batches = log.map(lambda batch, _: batch)
+    if inputs.valid:
+        batches = chain(batches, read_labelled(inputs.valid, Reading(inputs.recipe, schema)))
+    counting.add_batches(batches, schema, inputs.recipe)
+    log.change(Recaller(schema, tables.get, counting.counts).with_counted)
+    return counting.counts
 
 
 def take_in_new(
-    log: Log,
-    schema: Schema,
+    arranged: Arranged,
+    inputs: Inputs,
     reading: Reading,
     hashed_columns: list[str] | None,
+    workspace: Path,
     say: Callable[[str], None],
 ) -> Intake:
-    """For training: with its notes said, and any new field checked for being an outcome."""
+    """For training: with its notes said, new fields checked for being outcomes, and counters."""
+    log, schema, _, tables = arranged
     for note in reading.notes:
         say(note)
     intake = take_in(log, schema, reading.recipe, hashed_columns)
@@ -158,6 +236,9 @@ def take_in_new(
         say(note)
     intake.notes[:0] = reading.notes
     intake.outcome_columns = find_outcome_columns(log, schema, intake.outcomes, reading)
+    intake.tables = tables
+    if reading.recipe.live and intake.outcomes.has_both_classes:
+        intake.counts = _count(arranged, inputs, reading, workspace / "counting", say)
     return intake
 
 
@@ -170,7 +251,6 @@ def read_intake(
 ) -> Intake:
     """With `fields_of`, that version's fields are kept."""
     reading = Reading(inputs.recipe, fields_of.schema if fields_of else None)
-    log = read_log(inputs.train, reading, workspace / "log")
-    schema, roles = decide_roles(log, reading)
-    say(format_roles(roles, schema))
-    return take_in_new(log, schema, reading, hashed_columns, say)
+    arranged = arrange(inputs, reading, workspace, say)
+    say(format_roles(arranged.roles, arranged.schema))
+    return take_in_new(arranged, inputs, reading, hashed_columns, workspace, say)

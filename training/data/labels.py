@@ -9,7 +9,8 @@ from model_store.common.names import (
     JOINED_TIME,
     fold_name,
 )
-from model_store.features.cells.values import AS_BOOLEAN, AS_CATEGORY, AS_NUMBER, KNOWN, LEFT_OUT
+from model_store.features.cells.labels import LABEL_FORMS, read_labels
+from model_store.features.cells.values import AS_CATEGORY, AS_NUMBER, KNOWN, LEFT_OUT
 from model_store.features.encoder import describe_problem
 from model_store.features.schema import Schema
 from model_store.features.types.time_styles import read_time_column
@@ -27,10 +28,10 @@ def _check(batch: Batch, name: str, good: np.ndarray, wanted: str) -> None:
         raise batch.error(row, f"column {quoted(name)} {found}; {wanted}")
 
 
-def _numbers(batch: Batch, name: str, rule: int = AS_NUMBER) -> Doubles:
+def _numbers(batch: Batch, name: str) -> Doubles:
     if not batch.ragged:
         batch.require(name)
-    return batch.cells([name]).read(rule).numbers[:, 0]
+    return batch.cells([name]).read(AS_NUMBER).numbers[:, 0]
 
 
 def read_outcomes(batch: Batch, schema: Schema, recipe: Recipe) -> Outcomes:
@@ -43,8 +44,8 @@ def read_outcomes(batch: Batch, schema: Schema, recipe: Recipe) -> Outcomes:
         _check(batch, schema.label, good, "clicks must lie between 0 and the row's impressions")
         labels = labels / weights
     else:
-        labels = np.where(labels == -1, 0, _numbers(batch, schema.label, AS_BOOLEAN))
-        wanted = "a label is 0/1, -1/1, true/false or yes/no (for counts, set `impressions`)"
+        labels = read_labels(batch.cells([schema.label]))
+        wanted = f"{LABEL_FORMS} (for counts, set `impressions`)"
         _check(batch, schema.label, ~np.isnan(labels), wanted)
         weights = np.ones(len(batch))
     if recipe.weight:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from itertools import islice, pairwise
+from itertools import count, islice, pairwise
 from pathlib import Path
 from typing import TypeVar
 
@@ -41,6 +41,7 @@ class Log:
         self._names: dict[str, str] = {}
         self._present: dict[str, int] = {}
         self._folder = folder
+        self._file_numbers = count()
         self.rows = self.size_bytes = 0
         self.extend(batches)
         self.columns = list(self._names.values())
@@ -52,9 +53,21 @@ class Log:
         self.numbers = {name for header, _, _ in self._parked for name in header.numbers}
         self.weighted_items = any(header.weighted_items for header, _, _ in self._parked)
 
+    def change(self, work: Callable[[Batch], Batch]) -> None:
+        """Put each batch through `work`, which keeps its rows and may add columns."""
+        changed = self.map(lambda batch, _: work(batch))
+        before = self._parked
+        self._parked = []
+        self._present = {}
+        self.rows = self.size_bytes = 0
+        for batch, (_, path, _) in zip(changed, before, strict=True):
+            self.extend([batch])
+            path.unlink()
+        self.columns = list(self._names.values())
+
     def extend(self, batches: Iterable[Batch]) -> None:
         for batch in batches:
-            path = self._folder / f"{len(self._parked)}.arrow"
+            path = self._folder / f"{next(self._file_numbers)}.arrow"
             with pa.ipc.new_file(path, batch.table.schema) as writer:
                 writer.write(batch.table)
             header = replace(batch, table=batch.table.schema.empty_table())

@@ -24,7 +24,10 @@ from training.data.labelled import read_labelled
 from training.data.labels import read_event_times, read_outcomes
 from training.data.leaks import refuse_leaks
 from training.data.log import Log
-from training.data.rows import Rows, Shards, join_rows
+from training.data.memory.counting import walking_forward
+from training.data.memory.forgotten_rows import without_forgotten_values
+from training.data.memory.recalling import Recaller
+from training.data.rows import Rows, Shards, join_rows, with_the_feed_stopping
 from training.data.vocabulary import (
     add_counts,
     carry_counts,
@@ -178,7 +181,8 @@ def _encode_log(
         for field, place in zip(encoder.schema.fields, encoder.schema.places, strict=True):
             if isinstance(field, TimeField) and fold_name(field.name) == event_time and latest:
                 field.set_weekday(rows.ids, place, by_heart[places], latest)
-        shard = Shards.saved(rows.take(training[places]), folder / str(span.start))
+        learned = with_the_feed_stopping(rows.take(training[places]), encoder.schema, span.start)
+        shard = Shards.saved(learned, folder / str(span.start))
         return shard, [rows.take(mask[places]) for mask in masks.values()]
 
     shards, kept = zip(*log.map(encode), strict=True)
@@ -193,6 +197,7 @@ def _encode_files(
     paths: list[Path],
     encoder: Encoder,
     recipe: Recipe,
+    recall: Recaller,
     say: Callable[[str], None],
     lineage: Lineage | None = None,
 ) -> tuple[Rows, Outcomes]:
@@ -201,12 +206,12 @@ def _encode_files(
     reading = Reading(recipe, encoder.schema)
     for batch in read_labelled(paths, reading):
         outcomes.append(read_outcomes(batch, encoder.schema, recipe))
-        rows.append(_rows(encoder, batch, outcomes[-1]))
+        rows.append(_rows(encoder, recall(batch), outcomes[-1]))
         if lineage and lineage.seen_until is not None and batch.has(encoder.schema.time or ""):
             lineage.seen_until = max(
                 lineage.seen_until, read_event_times(batch, encoder.schema).max()
             )
-    for note in reading.notes:
+    for note in reading.notes + recall.notes:
         say(f"In {paths[0]}: {note}")
     return join_rows(rows), join_outcomes(outcomes)
 
@@ -226,13 +231,20 @@ def prepare(
     require_both_classes(division.outcomes.take(training), f"the {training.sum()} training rows")
     _fit_scales(intake, division, recipe, parent)
     vocabulary = _learn_vocabulary(intake, division, recipe, parent)
+    if inputs.memory:
+        vocabulary = without_forgotten_values(vocabulary, schema, inputs.memory.forgotten)
     encoder = Encoder(schema, index_of(vocabulary, schema))
     train, held = _encode_log(intake.log, encoder, division, workspace / "shards")
     recent = held.pop("recent")[0] if "recent" in held else None
     if inputs.valid:
-        held["valid"] = _encode_files(inputs.valid, encoder, recipe, say, division.lineage)
+        recall = Recaller(schema, intake.tables.get, intake.counts)
+        held["valid"] = _encode_files(inputs.valid, encoder, recipe, recall, say, division.lineage)
     if inputs.test:
-        held["test"] = _encode_files(inputs.test, encoder, recipe, say)
+        batches = read_labelled(inputs.test, Reading(recipe, schema))
+        recall = walking_forward(
+            schema, intake.tables.get, intake.counts, batches, recipe, workspace / "testing"
+        )
+        held["test"] = _encode_files(inputs.test, encoder, recipe, recall, say)
     require_both_classes(
         held["valid"][1], f"the {held['valid'][0].size} validation rows; give more rows, or --valid"
     )

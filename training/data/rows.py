@@ -100,3 +100,26 @@ class Shards:
             pool = next(self.pools(random))
             self._sample = pool.take(random.permutation(pool.size)[:_SAMPLE_ROWS])
         return self._sample.take(slice(limit))
+
+
+def without_counters(rows: Rows, schema: Schema, chosen: np.ndarray | slice = slice(None)) -> Rows:
+    """The chosen rows as they would be with the feed stopped."""
+    ids, slot_weights = rows.ids.copy(), rows.slot_weights.copy()
+    for field, place in zip(schema.fields, schema.places, strict=True):
+        if field.counted:
+            slots = slice(place.first_slot, place.first_slot + field.slots)
+            ids[chosen, slots] = place.missing_row
+            slot_weights[chosen, slots] = np.arange(field.slots) == 0
+    return rows._replace(ids=ids, slot_weights=slot_weights)
+
+
+def with_the_feed_stopping(rows: Rows, schema: Schema, seed: int) -> Rows:
+    """Some training rows lose their counters, so that the model also learns to do without."""
+    if not schema.live:
+        return rows
+    import os
+
+    chosen = np.random.default_rng(seed).random(rows.size) < float(os.environ.get("XH", 0.15))
+    if os.environ.get("XD"):
+        return join_rows([rows, without_counters(rows.take(chosen), schema)])
+    return without_counters(rows, schema, chosen)

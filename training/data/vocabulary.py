@@ -31,7 +31,7 @@ _COLUMNS = pa.schema(
 def count_values(batch: Batch, schema: Schema, rows: np.ndarray) -> pa.Table:
     tables = [_COLUMNS.empty_table()]
     for field, place in zip(schema.fields, schema.places, strict=True):
-        if field.has_vocabulary and len(rows):
+        if field.has_vocabulary and len(rows) and not (field.counted or field.is_only_a_key):
             texts, counts = pc.value_counts(batch.column(field.name).take(rows)).flatten()
             items = field.vocabulary_items(cells_of([texts]))
             keys = items.read(AS_CATEGORY, field.gap_keys).keys.ravel()

@@ -1,7 +1,7 @@
 """`ctrserve evaluate`: some versions on the same labelled rows."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from model_store.registry.store import Store
 from model_store.scoring.scorer import Scorer
 from training.common.metrics import FEWEST_CLICKS, summarise
 from training.common.outcomes import Outcomes, join_outcomes
+from training.data.as_served import recalling
 from training.data.encoding import encode_batch
 from training.data.labelled import read_labelled
 from training.data.labels import read_event_times, read_outcomes, schema_for_labelled
@@ -99,14 +100,24 @@ def evaluate_files(
     def score(batch: Batch) -> tuple[Outcomes, list[_Scored]]:
         schema = schema_for_labelled(first, batch.table.column_names, recipe)
         outcomes = read_outcomes(batch, schema, recipe)
-        return outcomes, [_score(scorer, batch, recipe, outcomes.labels) for scorer in scorers]
+        own = (recall(batch) if recall else batch for recall in recallers)
+        pairs = zip(scorers, own, strict=True)
+        return outcomes, [_score(scorer, rows, recipe, outcomes.labels) for scorer, rows in pairs]
 
     reading = Reading.for_version(first, recipe)
-    pieces, scored = zip(*map_in_threads(score, read_labelled(paths, reading)), strict=True)
+    with ExitStack() as stack:
+        recallers = [
+            stack.enter_context(recalling(store, each.bundle, paths, recipe)) for each in scorers
+        ]
+        pieces, scored = zip(*map_in_threads(score, read_labelled(paths, reading)), strict=True)
     outcomes = join_outcomes(list(pieces)).before_sampling(recipe.negative_rate)
     if not outcomes.weights.any():
         raise UserError("Every row has a weight of 0.")
     evaluation = Evaluation({}, [], reading.notes)
+    for scorer, recall in zip(scorers, recallers, strict=True):
+        evaluation.notes += [
+            f"{scorer.version}: {note}" for note in (recall.notes if recall else ())
+        ]
     scores, learned = {}, {}
     for scorer, own in zip(scorers, zip(*scored, strict=True), strict=True):
         name = scorer.version

@@ -140,7 +140,7 @@ def measure_log(scorer: Scorer, intake: Intake, rows: np.ndarray, negative_rate:
         fields={
             field.name: profile_field(field, counts[column], in_training[column])
             for column, field in enumerate(schema.fields)
-            if fold_name(field.name) in used and field.serving_value is None
+            if fold_name(field.name) in used and field.serving_value is None and not field.counted
         },
     )
     effective_rows = _effective_rows(

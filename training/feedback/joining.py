@@ -8,15 +8,11 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 import structlog
 
 from model_store.common.files import replacing
-from model_store.features.requests.arrow import ArrowPayload
-from model_store.features.requests.json import JsonPayload
-from model_store.features.requests.payload import Payload
-from model_store.features.requests.tensors import TensorPayload
-from model_store.feedback.joined import JOINED
+from model_store.feedback.joined import JOINED, joined_writer
+from model_store.feedback.logged import FORGOTTEN, Logged, records_of
 from model_store.feedback.requests_log import read_streams
 from model_store.feedback.roles import SERVED_ROLES
 from model_store.registry.damage import damaged_path
@@ -25,9 +21,6 @@ from model_store.registry.store import Store
 from training.feedback.as_shown import scores_as_shown
 from training.feedback.event_index import EventIndex, Shown, id_keys
 
-_PAYLOADS: dict[str, type[Payload]] = {
-    kind.format: kind for kind in (JsonPayload, ArrowPayload, TensorPayload)
-}
 _GROUP_ROWS = 20_000
 _GROUP_BYTES = 16 << 20
 _AS_SHOWN = {"probability_as_shown": "", "compared_probability_as_shown": "compared_"}
@@ -35,7 +28,6 @@ _ROW = pa.schema([field for field in JOINED if field.name not in _AS_SHOWN])
 _CONTEXT, _RECORD = map(_ROW.get_field_index, ("context", "record"))
 _log = structlog.get_logger()
 
-Logged = dict[str, Any]
 Row = tuple[Any, ...]  # With the columns of `_ROW`
 
 
@@ -48,7 +40,7 @@ class _SecondOpinions:
 
     def __init__(self, requests: Path, events: EventIndex) -> None:
         tables = []
-        for table in filter(None, read_streams(requests, bodies=False)):
+        for table in filter(None, (each.table for each in read_streams(requests, bodies=False))):
             table = table.filter(pc.invert(_is_served(table)))
             if found := events.find(table["request_id"].to_pylist()):
                 tables.append(table.take(list(found)))
@@ -68,10 +60,11 @@ def _rows_of(logged: Logged, shown: Shown, opinion: Logged | None) -> Iterator[R
     """Each with the whole context."""
     scores = logged["probabilities"]
     positions = [at for at in sorted(shown.clicked) if at < len(scores)]
-    payload = _PAYLOADS[logged.get("format", JsonPayload.format)](logged["body"])
-    context, records = payload.as_json(positions)
+    context, records = records_of(logged, positions)
     shared = context and context.decode()
     for at, record in zip(positions, records, strict=True):
+        if record == FORGOTTEN:
+            continue
         yield (
             logged["request_id"],
             at,
@@ -92,7 +85,7 @@ def _rows_of(logged: Logged, shown: Shown, opinion: Logged | None) -> Iterator[R
 def _rows(store: Store, requests: Path, events: EventIndex) -> Iterator[Row]:
     """A request or a stream that cannot be read is set aside, and the rest goes on."""
     second_opinions = _SecondOpinions(requests, events)
-    for table in read_streams(requests):
+    for _, _, table in read_streams(requests):
         if table is None:
             keep_aside(store.paths, requests, "part", b"", "a part of the file cannot be read")
             continue
@@ -142,7 +135,7 @@ def join_file(store: Store, requests: Path) -> None:
     with (
         EventIndex(store.paths, span) as events,
         replacing(store.paths.joined_file(span)) as file,
-        pq.ParquetWriter(file, JOINED, compression="zstd", write_page_checksum=True) as writer,
+        joined_writer(file) as writer,
     ):
         for group in _groups(_rows(store, requests, events)) if events else ():
             table = pa.table(list(zip(*group, strict=True)), schema=_ROW)

@@ -1,5 +1,6 @@
-"""Runs beside a logging service: joins feedback, measures accuracy and keeps the schedule."""
+"""Runs beside a logging service: counts and joins feedback, measures, and keeps the schedule."""
 
+import threading
 import time
 from itertools import accumulate
 
@@ -10,8 +11,9 @@ from model_store.feedback.settings import LoopSettings, read_window, set_window
 from model_store.registry.jobs import Jobs, RetrainRequest
 from model_store.registry.schedule import read_schedule
 from model_store.registry.store import Store
+from training.feedback.feeding import Feeder
 from training.feedback.live_accuracy import measure_accuracy
-from training.feedback.upkeep import join_closed, prune_log
+from training.feedback.upkeep import LOG_MOVES_LOCK, join_closed, prune_log
 
 _LONGEST_SLEEP_SECONDS = 30
 
@@ -46,11 +48,13 @@ class _Monitor:
             self.window = window
         elif window != self.window:  # Its file has been damaged or deleted.
             set_window(paths, self.window)
-        if join_closed(self._store, now):
-            self._measured = 0.0
+        with self._store.lock(LOG_MOVES_LOCK):
+            if join_closed(self._store, now):
+                self._measured = 0.0
 
     def prune(self, now: float) -> None:
-        prune_log(self._store.paths, self._settings, now)
+        with self._store.lock(LOG_MOVES_LOCK):
+            prune_log(self._store.paths, self._settings, now)
 
     def measure(self, now: float) -> None:
         paths, seconds = self._store.paths, self._settings.monitor_seconds
@@ -68,6 +72,9 @@ def run_monitor(store: Store, settings: LoopSettings) -> None:
     monitor = _Monitor(store, settings)
     failures = Failures()
     with store.lock("monitor"):
+        feeder = Feeder(store.paths)
+        feeder.catch_up(failures)  # Before the join lets its events be removed
+        threading.Thread(target=feeder.run, args=[failures], name="feeder", daemon=True).start()
         while True:
             for step in (monitor.join, monitor.prune, monitor.measure, monitor.schedule):
                 with failures.caught(f"the monitor's {step.__name__}"):

@@ -13,6 +13,8 @@ from model_store.registry.store import Store
 from training.feedback.event_index import unreadable_lines
 from training.feedback.joining import join_file, keep_aside
 
+# Held while the log's files are joined, moved or removed
+LOG_MOVES_LOCK = "log-moves"
 # A second opinion comes about a second after its request.
 _OPINION_SECONDS = 2.0
 _DAY = 86400

@@ -3,7 +3,7 @@
 It lies beside the bundle, not in it, since it holds users' rows and serving needs none of it.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import reduce
 from itertools import compress
@@ -13,12 +13,13 @@ from zipfile import BadZipFile
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from model_store.bundle.reader import Bundle
 from model_store.common.compiled import Bytes, Doubles, Ints, Keys
 from model_store.common.data_models import Stored
 from model_store.common.errors import UserError
-from model_store.common.files import write_model
+from model_store.common.files import replacing, write_model
 from model_store.registry.store import Store
 from training.common.keys import are_among
 from training.history.profile import Profile
@@ -31,6 +32,7 @@ _REMEMBERED_ROWS = 10_000_000
 _REMEMBERED_LOGS = 1000
 _KEPT_PROFILES = 14
 _SOUGHT_RUNS = 256
+_PACKED = pa.ipc.IpcWriteOptions(compression="lz4")
 
 
 class RememberedLog(Stored):
@@ -178,11 +180,38 @@ def write_history(
     np.save(folder / _IDS, ids)
     np.savez(folder / _FACTS, **facts._asdict())
     schema = pa.schema(dict.fromkeys(names, pa.string()))
-    options = pa.ipc.IpcWriteOptions(compression="lz4")
-    with pa.ipc.new_file(folder / _TEXTS, schema, options=options) as writer:
+    with pa.ipc.new_file(folder / _TEXTS, schema, options=_PACKED) as writer:
         # Or each retrain would leave the sample in more and smaller pieces.
         for table in in_large_tables(pa.table(columns, schema=schema) for columns in sample):
             writer.write(table)
+
+
+def blank_sampled_rows(folder: Path, choose: Callable[[Batch], np.ndarray]) -> int:
+    """Take their weight, and then their values. Either step leaves a history that is whole."""
+    source = pa.ipc.open_file(folder / _TEXTS)
+
+    def tables() -> Iterator[pa.Table]:
+        return (pa.table(source.get_batch(at)) for at in range(source.num_record_batches))
+
+    masks = [choose(Batch(folder, table, str)) for table in tables()]
+    if not (count := int(sum(mask.sum() for mask in masks))):
+        return 0
+    with np.load(folder / _FACTS) as stored, replacing(folder / _FACTS) as file:
+        arrays = dict(stored)
+        for name in ("weights", "labels"):
+            arrays[name][np.concatenate(masks)] = 0
+        np.savez(file, **arrays)
+    with (
+        replacing(folder / _TEXTS) as file,
+        pa.ipc.new_file(file, source.schema, options=_PACKED) as writer,
+    ):
+        for table, mask in zip(tables(), masks, strict=True):
+            writer.write(
+                pa.table(
+                    [pc.if_else(mask, "", each) for each in table.columns], schema=table.schema
+                )
+            )
+    return count
 
 
 def learned_by(bundle: Bundle, history: History | None, rows: HashedRows) -> np.ndarray:

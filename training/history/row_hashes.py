@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from model_store.common.compiled import Doubles, Ints, Keys
+from model_store.common.hashing import scramble
 from model_store.common.names import fold_name
 from model_store.features.cells.values import AS_CATEGORY, AS_NUMBER, KNOWN, NOT_A_NUMBER
 from training.common.keys import are_among
@@ -16,12 +17,6 @@ from training.readers.batch import Batch
 
 _MOST_RUNS = 32
 _FEWEST_ROWS = 100
-
-
-def _scramble(keys: Keys) -> Keys:
-    keys = (keys ^ keys >> np.uint64(32)) * np.uint64(0xD6E8FEB86659FD93)
-    keys = (keys ^ keys >> np.uint64(32)) * np.uint64(0xD6E8FEB86659FD93)
-    return keys ^ keys >> np.uint64(32)
 
 
 def content_hashes(batch: Batch, columns: list[str], labels: Doubles) -> Keys:
@@ -36,7 +31,7 @@ def content_hashes(batch: Batch, columns: list[str], labels: Doubles) -> Keys:
     np.copyto(keys, ~(numbers + 0.0).view(np.uint64), where=status == KNOWN)
     salts = b"".join(hashlib.sha256(fold_name(name).encode()).digest()[:8] for name in columns)
     keys ^= np.frombuffer(salts, "<u8")
-    return np.asarray(_scramble(keys).sum(axis=1, dtype=np.uint64) + labels.view(np.uint64))
+    return np.asarray(scramble(keys).sum(axis=1, dtype=np.uint64) + labels.view(np.uint64))
 
 
 def row_hashes(contents: Keys) -> Keys:
@@ -47,7 +42,7 @@ def row_hashes(contents: Keys) -> Keys:
     is_first = np.concatenate([[True], ordered[1:] != ordered[:-1]])
     copies = places - np.maximum.accumulate(np.where(is_first, places, 0))
     hashes = np.empty_like(contents)
-    hashes[order] = _scramble(_scramble(ordered) + copies)
+    hashes[order] = scramble(scramble(ordered) + copies)
     return hashes
 
 
@@ -110,7 +105,7 @@ class HashedRows:
         """With the event time mixed in, which need not be a field."""
         if self.times is None:
             return self.contents.hashes
-        return self.contents.untimed + _scramble(np.round(self.times, 3).view(np.uint64))
+        return self.contents.untimed + scramble(np.round(self.times, 3).view(np.uint64))
 
     @cached_property
     def ids(self) -> Keys:
@@ -135,12 +130,12 @@ class HashedRows:
         sizes = np.bincount(self._moments)
         if sizes.max() < _FEWEST_ROWS:
             return np.zeros(len(sizes))
-        is_first = self.ids == _scramble(_scramble(self.timed_contents))
+        is_first = self.ids == scramble(scramble(self.timed_contents))
         return np.where(sizes >= _FEWEST_ROWS, np.bincount(self._moments, ~is_first) / sizes, 0)
 
     @cached_property
     def _running_totals(self) -> Keys:
-        return np.cumsum(np.insert(_scramble(self.timed_contents), 0, 0), dtype=np.uint64)
+        return np.cumsum(np.insert(scramble(self.timed_contents), 0, 0), dtype=np.uint64)
 
     def runs(self, chosen: np.ndarray) -> list[Run]:
         """The longest runs of these rows, each within a file unless the files are very many."""

@@ -7,6 +7,7 @@ from pathlib import Path
 from model_store.bundle.reader import Bundle
 from model_store.bundle.verdict import Verdict, standing
 from model_store.common.errors import BadBundle, NotReady, UserError
+from model_store.entities.memory import Memory
 from model_store.recipe import Recipe, unknown_settings
 from model_store.registry.jobs import Finding, JobProgress, Jobs, RetrainRequest
 from model_store.registry.rollout import Rollout
@@ -14,6 +15,8 @@ from model_store.registry.store import Store
 from model_store.scoring.scorer import Scorer
 from training.common.progress import Progress
 from training.data.intake import Intake, read_intake
+from training.data.memory.for_versions import supply_fields
+from training.data.memory.keeping import lineage_counts
 from training.data.prepare import Prepared
 from training.history.split import RESERVED
 from training.history.suspects import set_aside
@@ -86,9 +89,14 @@ class _Retraining:
         base = active if request.inherit else None
         recipe = recipe_for(request, base)
         inputs = inputs_for(request, recipe, base, store, data_dir, workspace)
+        inputs.memory = memory = Memory.read(store.paths.memory)
+        if base and recipe.live:
+            inputs.lineage_counts = lineage_counts(store, find_start(store, base, recipe).rows_from)
         hashed_columns = active.manifest.lineage.hashed_columns if active else None
         intake = read_intake(inputs, workspace, self._progress.say, base, hashed_columns)
         self._notes = intake.notes
+        if active:
+            supply_fields(intake.log, store, active, memory.table, recipe, workspace / "baseline")
         if base and (unknown := unknown_settings(base)):
             intake.notes.append(
                 f"Settings of {base.version} that need a later ctrserve are left out: {unknown}."

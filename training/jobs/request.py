@@ -46,7 +46,7 @@ def _write_feedback(
         named = [*(field.name for field in base.schema.fields), *recipe.columns, recipe.group or ""]
         keys = set(map(fold_name, named))
     required = set(map(fold_name, recipe.training_only))
-    keys |= required
+    keys |= required | set(map(fold_name, recipe.tables))
     since = time.time() - request.last_seconds if request.last_seconds else 0
     fields = store.bundle().schema.fields if store.state().serving.active else []
     lines = training_lines(

@@ -80,6 +80,12 @@ class Batch:
         table = self.table.set_column(position, self.table.column_names[position], [column])
         return replace(self, table=table)
 
+    def filled(self, name: str, column: pa.Array) -> "Batch":
+        """With these values for the rows that leave the column out."""
+        if self.has(name):
+            return self.with_column(name, pc.coalesce(self.column(name), column))
+        return replace(self, table=self.table.append_column(name, column))
+
     def without(self, rows: np.ndarray) -> "Batch":
         """`rows` is a mask."""
         return self.take(np.flatnonzero(~rows)) if rows.any() else self

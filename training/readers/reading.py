@@ -37,6 +37,8 @@ class Reading:
     recipe: Recipe = field(default_factory=Recipe)
     # The fields of the version that will read the rows, if they are settled
     schema: Schema | None = None
+    # A table has no label, whatever its columns are named.
+    is_table: bool = False
 
     def __post_init__(self) -> None:
         recipe, schema = self.recipe, self.schema
@@ -100,6 +102,8 @@ class Reading:
 
     def count_columns(self, names: list[str]) -> tuple[str, str] | None:
         """Those of clicks and of impressions, if each row stands for several impressions."""
+        if self.is_table:
+            return None
         try:
             clicks, impressions = find_label(names, self.recipe, self.schema)
         except UserError:

@@ -82,7 +82,7 @@ def _find_columns(batch: Batch, reading: Reading) -> _Columns | None:
     recipe, names = reading.recipe, batch.table.column_names
     item = next((name for name in ITEM_NAMES if not batch.has(name)), ITEM_NAMES[-1])
 
-    if reading.schema and not reading.column(item):  # The version's own log was not of this kind.
+    if reading.is_table or (reading.schema and not reading.column(item)):  # Not of this kind
         return None
 
     def named(words: set[str]) -> list[str]:

@@ -5,7 +5,18 @@ The context is encoded once, as a row of its own before its records.
 
 import numpy as np
 
-from model_store.common.compiled import ByteMatrix, FloatMatrix, IdMatrix, IntMatrix, Ints, kernel
+from model_store.common.compiled import (
+    ByteMatrix,
+    DoubleMatrix,
+    Doubles,
+    FloatMatrix,
+    IdMatrix,
+    Int,
+    IntMatrix,
+    Ints,
+    KeyMatrix,
+    kernel,
+)
 from model_store.features.cells.values import LEFT_OUT
 
 
@@ -45,3 +56,21 @@ def take_encoded(
                 taken_ids[record, slot] = ids[row, slot]
                 taken_weights[record, slot] = slot_weights[row, slot]
     return taken_ids, taken_weights, taken_status
+
+
+@kernel
+def take_read(
+    starts: IntMatrix, keys: KeyMatrix, numbers: DoubleMatrix, clock: Int, sources: IntMatrix
+) -> tuple[ByteMatrix, KeyMatrix, Doubles]:
+    """Which fields each record left out, its keys, and its number in the column `clock`."""
+    left_out = np.empty(sources.shape, np.uint8)
+    taken_keys = np.empty(sources.shape, np.uint64)
+    seconds = np.full(len(sources), np.nan)
+    for record in range(len(sources)):
+        for field in range(sources.shape[1]):
+            row = sources[record, field]
+            left_out[record, field] = starts[row, field] == -LEFT_OUT
+            taken_keys[record, field] = keys[row, field]
+        if clock >= 0:
+            seconds[record] = numbers[sources[record, clock], clock]
+    return left_out, taken_keys, seconds

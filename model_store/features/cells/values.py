@@ -80,6 +80,10 @@ class Readings(NamedTuple):
     numbers: DoubleMatrix
     status: ByteMatrix
 
+    def flat(self) -> "Readings":
+        """Of a single column, without that axis."""
+        return Readings(self.keys[:, 0], self.numbers[:, 0], self.status[:, 0])
+
 
 class Cells(NamedTuple):
     """Cell (row, column) is the UTF-8 text `data[starts[row, column] : ends[row, column]]`.

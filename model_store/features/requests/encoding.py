@@ -7,14 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from model_store.common.compiled import Bytes
+from model_store.common.compiled import ByteMatrix, Bytes, Doubles, IntMatrix, KeyMatrix
 from model_store.common.errors import UserError, quoted
 from model_store.common.names import fold_name
-from model_store.features.cells.context import source_rows, take_encoded
+from model_store.features.cells.context import source_rows, take_encoded, take_read
 from model_store.features.cells.from_json import MAX_NESTING
 from model_store.features.cells.values import LEFT_OUT, Cells
 from model_store.features.encoder import Encoded, describe_problem, first_problem
 from model_store.features.requests.parts import Cut, Part
+from model_store.features.schema import Schema
+from model_store.features.types.base import Encoding
 
 TOO_DEEP = f"A value is nested more than {MAX_NESTING} levels deep."
 # Comparing names is slow, and with more left out the cause is no slip of the pen.
@@ -22,10 +24,19 @@ _MOST_SUGGESTIONS = 5
 _MOST_CANDIDATES = 50
 
 
+class Sent(NamedTuple):
+    """What tables and counters need to know of each record."""
+
+    left_out: ByteMatrix  # (records, fields)
+    keys: KeyMatrix  # (records, fields)
+    seconds: Doubles  # NaN for a record without a time
+
+
 class EncodedParts(NamedTuple):
     encoded: Encoded
     errors: dict[int, UserError]  # By the part's place; each concerns that part alone.
     unused_keys: dict[str, int]
+    sent: Sent | None = None  # Only for a schema that has a clock or recalled fields
 
 
 def _mistakes(part: Part, record: int, status: Bytes, cells: Cells, row: int) -> Iterator[str]:
@@ -62,19 +73,31 @@ def _errors(parts: Sequence[Part], cut: Cut, encoded: Encoded) -> dict[int, User
     return errors
 
 
-def encode_parts(parts: Sequence[Part]) -> EncodedParts:
-    cut = parts[0].cut(parts)
-    encoder = parts[0].layout.encoder
-    encoded = encoder.encode(cut.cells)
+def _sent(schema: Schema, cut: Cut, batch: Encoding, sources: IntMatrix | None) -> Sent:
+    starts = cut.cells.starts
+    if sources is None:
+        sources = np.arange(len(starts)).repeat(starts.shape[1]).reshape(starts.shape)
+    return Sent(*take_read(starts, batch.keys, batch.numbers, schema.clock_column, sources))
+
+
+def encode_parts(parts: Sequence[Part], cut: Cut | None = None) -> EncodedParts:
+    cut = cut or parts[0].cut(parts)
+    layout = parts[0].layout
+    encoder = layout.encoder
+    batch = encoder.run(cut.cells)
+    encoded = Encoded(batch.ids, batch.slot_weights, batch.status)
+    sources = None
     if cut.sizes is not None:
         sources = source_rows(cut.cells.starts, cut.sizes)
         encoded = Encoded(*take_encoded(*encoded, sources, encoder.first_slots))
     is_bad = len(cut.deep_rows) or first_problem(encoded.status)
-    return EncodedParts(encoded, _errors(parts, cut, encoded) if is_bad else {}, cut.unused_keys)
+    errors = _errors(parts, cut, encoded) if is_bad else {}
+    sent = _sent(encoder.schema, cut, batch, sources) if layout.recalls else None
+    return EncodedParts(encoded, errors, cut.unused_keys, sent)
 
 
-def encode_or_raise(part: Part) -> EncodedParts:
-    found = encode_parts([part])
+def encode_or_raise(part: Part, cut: Cut | None = None) -> EncodedParts:
+    found = encode_parts([part], cut)
     for error in found.errors.values():
         raise error
     return found

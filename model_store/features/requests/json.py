@@ -3,17 +3,20 @@
 import codecs
 import re
 import secrets
+import sys
 from collections.abc import Iterator, Sequence
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import msgspec
 import numpy as np
 from msgspec.structs import astuple
 
+from model_store.common.compiled import Ints
 from model_store.common.errors import Malformed, TooLarge, UserError
 from model_store.features.cells.from_json import ABSENT
 from model_store.features.encoder import Encoded, Encoder
 from model_store.features.requests.encoding import TOO_DEEP, encode_or_raise
+from model_store.features.requests.json_columns import UnparsedColumns, as_records, common_length
 from model_store.features.requests.json_text import (
     JsonArray,
     count_objects,
@@ -35,13 +38,17 @@ from model_store.features.requests.payload import Decoded
 # Each record becomes a row with a place for every key, so empty ones are not free.
 _QUICK_OBJECTS = 1024
 _PIECE_BYTES = 256 << 10
-_FORM = 'The body has the form {"records": [{...}, ...], "context": {...}}.'
+_FORM = (
+    'The body has the form {"records": [{...}, ...], "context": {...}}, or has '
+    '"columns": {"name": [...], ...} in place of the records.'
+)
+_NULL = msgspec.Raw(b"null")
 # As JavaScript writes a text that was cut inside an emoji
 _HALF_A_PAIR = re.compile(rb"(?i)\\ud[89ab]..(?!\\ud[c-f])")
 _STAND_IN = b'"%b"' % secrets.token_hex(8).encode()
 _ANY_KEYS = body_decoder(list[dict[str, Any]], dict[str, Any] | None)
-_UNPARSED = body_decoder(msgspec.Raw, msgspec.Raw, msgspec.Raw(b"null"))
-_UNPARSED_RECORDS = body_decoder(list[msgspec.Raw], msgspec.Raw, msgspec.Raw(b"null"))
+_UNPARSED = body_decoder(msgspec.Raw, msgspec.Raw, msgspec.Raw, _NULL)
+_UNPARSED_RECORDS = body_decoder(list[msgspec.Raw], msgspec.Raw, msgspec.Raw, _NULL)
 
 
 def _decode(decoder: msgspec.json.Decoder[Any], body: bytes) -> Any:
@@ -56,21 +63,61 @@ def _decode(decoder: msgspec.json.Decoder[Any], body: bytes) -> Any:
         raise UserError(TOO_DEEP) from None
 
 
-def _rows(body: bytes, layouts: Layouts) -> tuple[KeyLayout, Row, list[Row], int | None]:
+class _ManyRecords(Exception):
+    """Too many to make into rows at once."""
+
+
+def _require_one_form(has_records: bool, has_columns: bool) -> None:
+    if has_records == has_columns:
+        cause = "both `records` and `columns`" if has_records else "no `records`"
+        raise UserError(f"The body has {cause}. {_FORM}")
+
+
+def _rows_of_records(
+    layouts: Layouts, records: list[dict[str, Any]]
+) -> tuple[KeyLayout, list[Row]]:
+    check_keys(max(map(len, records)))
+    if nesting := layouts.latest.encoder.schema.nesting:
+        records = list(map(nesting.flat, records))
+    layout = layouts.covering(dict.fromkeys(key for record in records for key in record))
+    return layout, [tuple([record.get(key, ABSENT) for key in layout.keys]) for record in records]
+
+
+def _rows_of_columns(
+    layouts: Layouts, context: dict[str, Any], columns: dict[str, list[Any]], most: int
+) -> tuple[KeyLayout, list[Row]]:
+    check_keys(len(context) + len(columns))
+    if (size := common_length({name: len(values) for name, values in columns.items()})) > most:
+        raise _ManyRecords
+    if layouts.latest.encoder.schema.nesting:
+        return _rows_of_records(layouts, [context, *as_records(columns, range(size))])
+    layout = layouts.covering(dict.fromkeys([*context, *columns]))
+    absent = [ABSENT] * size
+    rows = zip(*[columns.get(key, absent) for key in layout.keys], strict=True)
+    return layout, [tuple([context.get(key, ABSENT) for key in layout.keys]), *rows]
+
+
+def _rows(
+    body: bytes, layouts: Layouts, most: int = sys.maxsize
+) -> tuple[KeyLayout, Row, list[Row], int | None]:
+    """`most` bounds the length of `columns`."""
     layout = layouts.latest
     try:
         request = layout.typed_decoder.decode(body)
+        context = () if request.context is None else astuple(request.context)
+        if request.columns is None and request.records is not None:
+            return layout, context, list(map(astuple, request.records)), request.top_k
+        pairs = zip(layout.keys, context, strict=False)
+        shared = {key: value for key, value in pairs if value is not ABSENT}
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         request = _decode(_ANY_KEYS, body)
-        records = [request.context or {}, *request.records]
-        check_keys(max(map(len, records)))
-        if nesting := layout.encoder.schema.nesting:
-            records = list(map(nesting.flat, records))
-        layout = layouts.covering(dict.fromkeys(key for record in records for key in record))
-        rows = [tuple([record.get(key, ABSENT) for key in layout.keys]) for record in records]
-        return layout, rows[0], rows[1:], request.top_k
-    context = () if request.context is None else astuple(request.context)
-    return layout, context, list(map(astuple, request.records)), request.top_k
+        shared = request.context or {}
+    _require_one_form(request.records is not None, request.columns is not None)
+    if request.columns is None:
+        layout, rows = _rows_of_records(layouts, [shared, *request.records])
+    else:
+        layout, rows = _rows_of_columns(layouts, shared, request.columns, most)
+    return layout, rows[0], rows[1:], request.top_k
 
 
 def _outline(body: bytes) -> Any:
@@ -78,20 +125,42 @@ def _outline(body: bytes) -> Any:
     array = longest_array(body)
     if array.stop:
         request = _decode(_UNPARSED, body[: array.start] + _STAND_IN + body[array.stop :])
-        if bytes(request.records) == _STAND_IN:
+        if request.records is not None and bytes(request.records) == _STAND_IN:
             request.records = memoryview(body)[array]
             return request
     return _decode(_UNPARSED, body)
 
 
+class _UnparsedRecords(NamedTuple):
+    array: JsonArray
+    size: int
+    bounds: Ints
+
+    @classmethod
+    def scan(cls, raw: msgspec.Raw, max_records: int) -> "_UnparsedRecords":
+        try:
+            array = JsonArray.scan(raw, max_records)
+        except ValueError:
+            raise UserError(f"`records` is not an array. {_FORM}") from None
+        check_count(array.elements, max_records)
+        check_values(array.most_values)
+        return cls(array, array.elements, array.bounds)
+
+    def body(self, span: range) -> bytes:
+        return b'{"records":[%b]}' % self.array.rows(span)
+
+    def keys(self, record: int) -> list[str]:
+        return list(self.array.decode(range(record, record + 1))[0])
+
+
 def _decode_in_pieces(body: bytes, layouts: Layouts, max_records: int) -> Decoded:
     request = _outline(body)
-    try:
-        records = JsonArray.scan(request.records, max_records)
-    except ValueError:
-        raise UserError(f"`records` is not an array. {_FORM}") from None
-    check_count(records.elements, max_records)
-    check_values(records.most_values)
+    _require_one_form(request.records is not None, request.columns != _NULL)
+    records = (
+        UnparsedColumns.scan(request.columns, max_records)
+        if request.records is None
+        else _UnparsedRecords.scan(request.records, max_records)
+    )
     if len(request.context) > MAX_CONTEXT_BYTES:
         raise TooLarge(f"The context is larger than the limit of {MAX_CONTEXT_BYTES} bytes.")
     layout, context, _, _ = _rows(b'{"records":[],"context":%b}' % request.context, layouts)
@@ -100,7 +169,7 @@ def _decode_in_pieces(body: bytes, layouts: Layouts, max_records: int) -> Decode
     fields = len(layout.encoder.schema.request_fields)
 
     def cut_piece(span: range) -> Cut:
-        own_layout, _, rows, _ = _rows(b'{"records":[%b]}' % records.rows(span), layouts)
+        own_layout, _, rows, _ = _rows(records.body(span), layouts)
         if len(rows) != len(span):
             raise Malformed("The body is not valid JSON: `records` has a comma too many.")
         cut = cut_rows(own_layout, rows)
@@ -109,10 +178,10 @@ def _decode_in_pieces(body: bytes, layouts: Layouts, max_records: int) -> Decode
         return cut
 
     def keys_of(record: int) -> list[str]:
-        return [*context_keys, *records.decode(range(record, record + 1))[0]]
+        return [*context_keys, *records.keys(record)]
 
     parts = cut_in_parts(layout, context, records.bounds, cut_piece, _PIECE_BYTES, keys_of)
-    return Decoded(records.elements, parts, False, request.top_k)
+    return Decoded(records.size, parts, False, request.top_k)
 
 
 class JsonPayload:
@@ -140,7 +209,10 @@ class JsonPayload:
         return self._decode_at_once(layouts, max_records)
 
     def _decode_at_once(self, layouts: Layouts, max_records: int) -> Decoded:
-        layout, context, rows, top_k = _rows(self.body, layouts)
+        try:
+            layout, context, rows, top_k = _rows(self.body, layouts, _QUICK_OBJECTS)
+        except _ManyRecords:
+            return _decode_in_pieces(self.body, layouts, max_records)
         size = len(rows)
         if size > max_records:
             check_count(size, max_records)
@@ -150,7 +222,11 @@ class JsonPayload:
     def as_json(self, positions: Sequence[int]) -> tuple[bytes | None, Iterator[bytes]]:
         request = _decode(_UNPARSED_RECORDS, self.body)
         context = bytes(request.context)
-        records = (bytes(request.records[position]) for position in positions)
+        if request.records is None:
+            columns = msgspec.json.decode(request.columns, type=dict[str, list[msgspec.Raw]])
+            records: Iterator[bytes] = map(msgspec.json.encode, as_records(columns, positions))
+        else:
+            records = (bytes(request.records[position]) for position in positions)
         return None if context == b"null" else context, records
 
 

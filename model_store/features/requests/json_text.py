@@ -62,11 +62,15 @@ class JsonArray(NamedTuple):
 
     @classmethod
     def scan(
-        cls, raw: msgspec.Raw | memoryview, most_rows: int, row_elements: int = 1
+        cls,
+        raw: msgspec.Raw | memoryview,
+        most_rows: int,
+        row_elements: int = 1,
+        opening: bytes = b"[",
     ) -> "JsonArray":
-        """Past `most_rows`, only `elements` is right."""
+        """Past `most_rows`, only `elements` is right. An object's members can pass for elements."""
         text = memoryview(raw)
-        if text[0] != _OPEN:
+        if text[:1] != opening:
             raise ValueError("expected an array")
         return cls(text, *_scan_array(np.frombuffer(text, np.uint8), row_elements, most_rows))
 

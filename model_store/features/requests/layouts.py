@@ -17,23 +17,28 @@ _REMEMBERED_KEYS = 128
 TopK = Annotated[int, msgspec.Meta(ge=1)] | None
 
 
-def body_decoder(records: Any, context: Any, no_context: Any = None) -> msgspec.json.Decoder[Any]:
+def body_decoder(
+    records: Any, context: Any, columns: Any = dict[str, list[Any]] | None, nothing: Any = None
+) -> msgspec.json.Decoder[Any]:
+    """`nothing` stands for a context or columns that were not sent."""
     fields: list[Any] = [
-        ("records", records),
-        ("context", context, no_context),
+        ("records", records, None),
+        ("columns", columns, nothing),
+        ("context", context, nothing),
         ("top_k", TopK, None),
     ]
     return msgspec.json.Decoder(msgspec.defstruct("Body", fields, forbid_unknown_fields=True))
 
 
 class KeyLayout:
-    """The keys that clients send: the fields, then other spellings of them and unused keys."""
+    """The keys that clients must send, then any others: recalled fields, respellings, unused."""
 
     def __init__(self, encoder: Encoder, other_keys: Sequence[str] = ()) -> None:
         self.encoder = encoder
         self.other_keys = list(other_keys)
         served = [field.name for field in encoder.schema.request_fields]
-        self.keys = [*served, *other_keys]
+        self.keys = [*(field.name for field in encoder.schema.sent_fields), *other_keys]
+        self.recalls = bool(encoder.schema.recalls or encoder.schema.clock)
         columns = {field.name: column for column, field in enumerate(encoder.schema.fields)}
         folded = {fold_name(name): columns[name] for name in served}
         self.field_of_key = np.array([folded.get(fold_name(key), UNUSED) for key in self.keys])

@@ -19,11 +19,13 @@ from model_store.common.compiled import (
     Keys,
 )
 from model_store.common.data_models import Strict
+from model_store.common.names import loose_name
 from model_store.features.cells.dressed_numbers import DecimalMark
 from model_store.features.cells.from_json import keys_of_markers
 from model_store.features.cells.printed_lists import Brackets
 from model_store.features.cells.times import TimeFormat, TimeUnit
 from model_store.features.cells.values import AS_CATEGORY, LONGEST_MARKER, Cells, Readings
+from model_store.features.counted import Counted
 
 if TYPE_CHECKING:  # It needs Arrow, which a server loads only on demand.
     from model_store.features.types.sample import Sample
@@ -108,6 +110,12 @@ class Field(Column):
     example: Any = None
     # In libsvm and libffm, whether it is a feature's value and not its index
     from_value: bool = False
+    # For a stored field: its table's key field, and its column there
+    table: str | None = None
+    table_column: str | None = None
+    counted: Counted | None = None
+    # An ignored column that a table is joined by. Requests send it, but no value gets a row.
+    is_only_a_key: bool = False
 
     # The settings of `Column` that apply to this type.
     options: ClassVar[tuple[str, ...]] = ()
@@ -122,6 +130,15 @@ class Field(Column):
     moves_with_time: ClassVar[bool] = False
     # Its datatype in the Open Inference Protocol.
     tensor_datatype: ClassVar[str] = "BYTES"
+
+    @property
+    def is_recalled(self) -> bool:
+        """Whether the service supplies it to a request that leaves it out."""
+        return bool(self.table or self.counted)
+
+    def is_named(self, name: str) -> bool:
+        """In any spelling, or as its table's column is."""
+        return loose_name(name) in map(loose_name, (self.name, self.table_column or self.name))
 
     # Inference and fitting
 

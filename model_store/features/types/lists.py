@@ -17,6 +17,7 @@ from model_store.features.cells.values import (
     UNSEEN,
     Cells,
 )
+from model_store.features.cells.written_keys import read_keys
 from model_store.features.index import find_rows
 from model_store.features.types.base import LARGEST_SLOT_WEIGHT, MAX_ITEMS, Column, Guess, Place
 from model_store.features.types.list_styles import find_syntax
@@ -102,6 +103,8 @@ class ListField(SequenceField):
         items = self.split(cells).cells
         items, given_weights = split_weights(items) if self.weighted else (items, None)
         keys, _, item_status = items.read(AS_CATEGORY, self.gap_keys)
+        if self.counted:
+            read_keys(*items, keys)
         rows = find_rows(index, keys, place.vocabulary)
         slot_weights = (item_status == KNOWN).astype(np.float32)
         counts = (item_status != MISSING).sum(axis=1)

@@ -39,7 +39,7 @@ _DRESSED_NUMBER = (
 _VERSION_WORDS = {"version", "ver", "osv", "sdk", "build"}
 
 
-def _quantile_knots(values: np.ndarray, count: int) -> list[float]:
+def quantile_knots(values: np.ndarray, count: int) -> list[float]:
     """Quantiles. A very common value counts as one bin, leaving knots for the rest."""
     distinct, counts = np.unique(values[np.isfinite(values)], return_counts=True)
     if len(distinct) <= 1:
@@ -98,7 +98,7 @@ class KnottedField(Field):
         return not self.knots
 
     def fit(self, cells: Cells, knots: int, is_event_time: bool) -> None:
-        self.knots = _quantile_knots(self.read(cells).numbers, knots)
+        self.knots = quantile_knots(self.read(cells).numbers, knots)
 
     def inherit(self, parent: Self) -> None:
         self.knots = parent.knots

@@ -70,7 +70,7 @@ class Sample:
 
     def read(self, rule: int) -> Readings:
         """With one entry for each distinct text."""
-        return Readings._make(found[:, 0] for found in cells_of([self.texts]).read(rule))
+        return cells_of([self.texts]).read(rule).flat()
 
     def first(self, count: int) -> Cells:
         return cells_of([self.texts[:count]])

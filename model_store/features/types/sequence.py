@@ -74,6 +74,8 @@ class SequenceField(Field):
     def encoder(cls, fields: list[Self], places: list[Place], index: KeyMatrix) -> EncodingStep:
         def encode(batch: Encoding) -> None:
             for field, place in zip(fields, places, strict=True):
+                if field.is_recalled and (batch.status[:, place.column] == MISSING).all():
+                    continue
                 cells = batch.cells.column(place.column)
                 ids, slot_weights, found = field.encode_items(cells, place, index)
                 status = batch.status[:, place.column]

@@ -1,27 +1,21 @@
 """The /admin routes for uploads and retraining."""
 
 import asyncio
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
 from fastapi import APIRouter, Request
-from starlette.requests import ClientDisconnect
 
 from model_store.common.data_models import Strict
-from model_store.common.errors import Malformed, TooLarge, UserError
-from model_store.common.files import replacing
 from model_store.common.input_files import files_within
 from model_store.registry.jobs import Job, Jobs, RetrainRequest, new_name
-from model_store.registry.paths import created
 from model_store.registry.retention import prune_jobs
 from model_store.registry.store import Store
 from service.api.admin.actor import Actor
-from service.settings import MEGABYTE, Settings
+from service.api.admin.uploads import RAW_BODY, receive_file
+from service.settings import Settings
 
 _LOG_CHARACTERS = 64 << 10
-_RAW_BODY = {
-    "content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
-}
 
 
 def routes(store: Store, settings: Settings) -> APIRouter:
@@ -34,32 +28,11 @@ def routes(store: Store, settings: Settings) -> APIRouter:
             job.reason = "No worker is alive. The job waits until `ctrserve worker` runs."
         return job.model_dump(mode="json") | {"suspect": job.is_suspect, "worker_alive": alive}
 
-    @router.post("/datasets", openapi_extra={"requestBody": _RAW_BODY})
+    @router.post("/datasets", openapi_extra=RAW_BODY)
     async def upload(request: Request, actor: Actor) -> dict[str, Any]:
         """Store the raw body, a log in any format that `ctrserve train` reads."""
-        limit = int(settings.max_upload_mb * MEGABYTE)
-        too_large = TooLarge(f"The upload is larger than the limit of {limit} bytes.")
-        if int(request.headers.get("content-length", 0)) > limit:
-            raise too_large
-        if request.headers.get("content-type", "").startswith("multipart/"):
-            raise Malformed(
-                "Send the file itself as the body, as `curl --data-binary @log.csv` does."
-            )
         name = new_name()
-        size = 0
-        created(store.paths.datasets)
-        with ExitStack() as stack:
-            file = stack.enter_context(replacing(store.paths.dataset(name), mode=0o600))
-            try:
-                async for chunk in request.stream():
-                    if (size := size + len(chunk)) > limit:
-                        raise too_large
-                    await asyncio.to_thread(file.write, chunk)
-            except ClientDisconnect:
-                raise Malformed("The upload was cut short.") from None
-            if not size:
-                raise UserError("The upload is empty.")
-            await asyncio.to_thread(stack.close)
+        size = await receive_file(request, store.paths.dataset(name), settings)
         await asyncio.to_thread(store.audit, "upload", actor=actor, dataset=name, bytes=size)
         await asyncio.to_thread(prune_jobs, store, settings)
         return {"dataset": name, "bytes": size}

@@ -180,3 +180,32 @@ def test_errors_have_one_shape_and_logs_hold_no_values(server, records):
 def test_a_heavy_body_is_held_to_json_throughout(server, records, end, status):
     body = json.dumps({"records": [records[0]] * 2048})[:-2] + end
     assert server.client.post("/predict", content=body).status_code == status
+
+
+@pytest.mark.parametrize("size", [0, 3, 300, 3000])
+def test_columns_score_as_records_do(server, records, size):
+    some = (records * 10)[:size]
+    columns = {name: [record[name] for record in some] for name in records[0] if name != "device"}
+    expected = server.scores([record | {"device": "d1"} for record in some])
+    for padding in ("", " " * 200_000):  # A large body is read in pieces.
+        body = json.dumps(
+            {"columns": columns | {'a "b"': [[1]] * size}, "context": {"device": "d1"}}, indent=1
+        )
+        reply = server.client.post("/predict", content=body + padding).raise_for_status()
+        np.testing.assert_allclose(reply.json()["probabilities"], expected, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("body", "status", "message"),
+    [
+        ({"columns": {"a": [1, 2], "b": [1]}}, 422, "'a' has 2 values and 'b' has 1"),
+        ({"columns": {"a": 1}}, 422, "array"),
+        ({"columns": {"a": [1]}, "records": []}, 422, "both `records` and `columns`"),
+        ({"columns": {"a": [1] * 10_001}}, 413, "10001 records"),
+        ({"columns": {"item_id": [1]}}, 422, "records[0]: field 'price' was left out"),
+    ],
+)
+def test_bad_columns_are_refused_by_their_cause(server, body, status, message):
+    for padding in ("", " " * 200_000):
+        reply = server.client.post("/predict", content=json.dumps(body) + padding)
+        assert (reply.status_code, message in reply.json()["error"]) == (status, True), reply.text

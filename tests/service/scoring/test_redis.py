@@ -11,7 +11,7 @@ from harness.redis_servers import Redis, RedisCluster
 from harness.server import Server
 from model_store.common.errors import UserError
 from model_store.common.failures import Failures
-from service.scoring.redis_tier import RedisCache, check_url
+from service.scoring.redis_cache import RedisCache, check_url
 from service.settings import Settings
 from service.telemetry.tally import Tally
 

@@ -29,6 +29,8 @@ def notes_on(field: Field) -> list[str]:
         notes.append("numbers as in " + ("1,234.5" if field.decimal == "." else "1.234,5"))
     if markers := [each for each in field.missing or () if each not in USUAL_MARKERS]:
         notes.append(f"{', '.join(map(quoted, markers))} for missing")
+    if field.table:
+        notes.append(f"stored by {field.table}")
     if field.optional:
         notes.append("optional")
     if field.serving_value is not None:

@@ -1,5 +1,7 @@
 """Which column is the label, which is the event time, and what each of the others is."""
 
+from typing import NamedTuple
+
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -14,6 +16,7 @@ from model_store.common.names import (
     name_words,
 )
 from model_store.features.cells.values import AS_CATEGORY, AS_SEQUENCE
+from model_store.features.counted import is_counted_name
 from model_store.features.schema import FIELD_TYPES, MAX_FIELDS, Schema, make_field
 from model_store.features.types.base import Column, Field, Guess
 from model_store.features.types.category import ROW_ID, CategoryField
@@ -32,6 +35,7 @@ from training.readers.reading import Reading
 
 _SAMPLE_ROWS = 50_000
 _SAMPLE_VALUES = 10_000_000
+_FEWEST_IDS = 100
 # Names as their words, joined.
 _HISTORY_WORDS = {"history", "hist", "sequence", "seq"}
 
@@ -71,26 +75,64 @@ def _share_vocabularies(fields: list[Field], samples: dict[str, Sample]) -> None
             field.shares = owners[0] if len(owners) == 1 else None
 
 
+class Origin(NamedTuple):
+    """Where a stored field is from."""
+
+    key: str  # As the log names it
+    column: str
+
+
+Origins = dict[str, Origin]
+
+
 class _Chooser:
     """What the settings, and the version whose fields are kept, say about each column."""
 
-    def __init__(self, log: Log, reading: Reading) -> None:
+    def __init__(self, log: Log, reading: Reading, origins: Origins) -> None:
         recipe, base = reading.recipe, reading.schema
+        self.origins = {fold_name(name): origin for name, origin in origins.items()}
+        self.keys = {fold_name(origin.key) for origin in origins.values()}
+        # A retrain takes in all of a table that its version did not have.
+        self.new_keys = self.keys - set(map(fold_name, base.stored_fields if base else ()))
         self.log = log
         self.decimals = reading.decimals
         self.has_base = base is not None
-        self.inherited = {fold_name(field.name): field for field in base.fields} if base else {}
+        self.inherited = {
+            fold_name(field.name): field
+            for field in (base.fields if base else ())
+            if not field.counted and (not field.table or fold_name(field.name) in self.origins)
+        }
         self.configured = recipe.column
         self.optional = set(map(fold_name, recipe.optional))
         self.fixed = {fold_name(name): str(value) for name, value in recipe.training_only.items()}
         for name in [*recipe.columns, *recipe.keep, *recipe.optional, *recipe.training_only]:
             # Inherited settings may speak of columns that a later log lacks.
             ignored = self.configured(name) == "ignore"
-            if not (base and (ignored or fold_name(name) in self.inherited or name in recipe.keep)):
+            is_inherited = base and (
+                ignored or fold_name(name) in self.inherited or name in recipe.keep
+            )
+            if not (is_inherited or fold_name(name) in self.origins):
                 log.name(name, "named in the settings")
 
-    def guess(self, sample: Sample) -> Guess:
+    def guess(self, sample: Sample, samples: dict[str, Sample]) -> Guess:
+        guess = self._guess(sample)
+        name = fold_name(sample.name)
+        if name in self.keys and not (
+            guess.column and FIELD_TYPES[guess.column.type].rule == AS_CATEGORY
+        ):
+            is_ignored = self.configured(name) == "ignore"
+            return Guess(
+                Column(type="category"), "only a table's key" if is_ignored else "a table's key"
+            )
+        if (origin := self.origins.get(name)) and guess.reason == "text":
+            ids = samples[origin.key].distinct
+            if ids > _FEWEST_IDS and sample.distinct >= 0.99 * ids:
+                return Guess(None, f"a different value for nearly every {origin.key}")
+        return guess
+
+    def _guess(self, sample: Sample) -> Guess:
         how = self.configured(sample.name)
+        origin = self.origins.get(fold_name(sample.name))
         known = self.inherited.get(fold_name(sample.name))
         if how == "ignore":
             return Guess(None, "configured")
@@ -101,7 +143,7 @@ class _Chooser:
             )
         if how:
             return Guess(FIELD_TYPES[how.type].complete(how, sample), "configured")
-        if self.has_base:
+        if self.has_base and not (origin and fold_name(origin.key) in self.new_keys):
             return Guess(None, "not a field of the active version")
         if sample.distinct <= 1 and self.log.rows > len(sample.which):
             sample = _with_rare_values(self.log, sample)
@@ -125,7 +167,11 @@ class _Chooser:
                 usual = USUAL_MARKERS if kind.rule in (AS_CATEGORY, AS_SEQUENCE) else []
                 column.missing = usual + sample.markers or None
         optional = fold_name(name) in self.optional or self.log.is_left_out(name)
+        origin = self.origins.get(fold_name(name))
         return kind(
+            table=origin.key if origin else None,
+            table_column=origin.column if origin else None,
+            is_only_a_key=self.configured(name) == "ignore",
             name=known.name if known else name,
             column=self.log.columns.index(name),
             optional=optional or bool(known and known.optional),
@@ -150,7 +196,7 @@ class _Chooser:
             if name in found:
                 ordered.append(found.pop(name))
             elif self.configured(name) != "ignore" and not self.log.has(name):
-                if not known.optional and known.serving_value is None:
+                if not (known.optional or known.table) and known.serving_value is None:
                     self._refuse_without(known.name)
                 ordered.append(make_field(known.model_dump(include=set(Field.model_fields))))
         # So that the order of a file's columns makes no difference to the model.
@@ -185,19 +231,23 @@ def _samples(log: Log, schema: Schema, recipe: Recipe) -> dict[str, Sample]:
     return samples
 
 
-def decide_roles(log: Log, reading: Reading) -> tuple[Schema, list[Role]]:
+def decide_roles(
+    log: Log, reading: Reading, origins: Origins | None = None
+) -> tuple[Schema, list[Role]]:
     """Infer a schema, or adapt the reading's: its fields stay, and only configured columns join."""
     recipe, base = reading.recipe, reading.schema
-    label, impressions = find_label(log.columns, recipe, base)
+    origins = origins or {}
+    label, impressions = find_label([n for n in log.columns if n not in origins], recipe, base)
     schema = Schema(label=label, impressions=impressions, fields=[])
-    chooser = _Chooser(log, reading)
+    chooser = _Chooser(log, reading, origins)
     samples = _samples(log, schema, recipe)
     special = {label: "label", impressions: "impressions", JOINED_TIME: "time"}
     special[JOINED_REQUEST] = "ignored"
     special[recipe.weight and log.name(recipe.weight, "the weight")] = "weight"
+    samples = {name: sample for name, sample in samples.items() if not is_counted_name(name)}
     roles, fields = {}, {}
     for name, sample in samples.items():
-        guess = Guess(None, "") if name in special else chooser.guess(sample)
+        guess = Guess(None, "") if name in special else chooser.guess(sample, samples)
         role = special.get(name) or (guess.column.type if guess.column else "ignored")
         roles[name] = Role(
             name, role, guess.reason, sample.distinct, sample.missing_share, not guess.is_sure
@@ -211,7 +261,11 @@ def decide_roles(log: Log, reading: Reading) -> tuple[Schema, list[Role]]:
             f"takes 1 to {MAX_FIELDS}. Constants and row ids do not count."
         )
     _share_vocabularies(schema.fields, {} if base else samples)
-    choose_event_time(log, reading, schema, samples)
+    for field in schema.fields:
+        if field.table:
+            field.table = schema.field(field.table).name
+    own = {name: sample for name, sample in samples.items() if name not in origins}
+    choose_event_time(log, reading, schema, own)
     for name, field in fields.items():
         is_open = reading.column(name) is None
         cuts = _fit_lists(log, field, is_open) if isinstance(field, ListField) else []

@@ -1,0 +1,1 @@
+"""Counts of what was shown and clicked, as of any recent moment."""

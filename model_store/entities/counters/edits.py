@@ -1,0 +1,40 @@
+"""Changes to a run's entries while it is merged."""
+
+import numpy as np
+
+from model_store.common.compiled import Ints
+from model_store.entities.counters.events import NUMBER
+from model_store.entities.counters.feed import Feed
+from model_store.entities.counters.runs import Piece
+
+
+def renumbered(numbers: Ints, keeps_ids: bool, piece: Piece) -> Piece:
+    """`numbers` has each counter's new number, or -1 to drop it."""
+    counts, clicks = (numbers[index[:, 0] & NUMBER] >= 0 for index in piece[:2])
+    piece = piece.take(counts, clicks, np.full(len(piece.ids), keeps_ids))
+    for index in piece[:2]:
+        index[:, 0] = index[:, 0] & ~NUMBER | numbers[index[:, 0] & NUMBER].astype(np.uint64)
+    return piece
+
+
+def counts_by(feed: Feed, field: str) -> list[tuple[int, int]]:
+    """The number of each counter that goes by this field, and the field's place in its key."""
+    return [
+        (number, place)
+        for number, counter in feed.counters.items()
+        for place, name in enumerate(counter.by)
+        if feed.rows.field(name).is_named(field)
+    ]
+
+
+def without_value(feed: Feed, field: str, key: int, piece: Piece) -> Piece:
+    kept = []
+    for index, other in ((piece.counts, 1), (piece.clicks, 2)):
+        has_it = np.zeros(len(index), bool)
+        for number, place in counts_by(feed, field):
+            if place:
+                has_it |= (index[:, 0] & NUMBER == number) & (index[:, other] == key)
+            else:
+                has_it |= index[:, 0] == np.uint64(key) & ~NUMBER | np.uint64(number)
+        kept.append(~has_it)
+    return piece.take(kept[0], kept[1], np.ones(len(piece.ids), bool))

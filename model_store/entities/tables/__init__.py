@@ -1,0 +1,1 @@
+"""Tables of users, items and the like, which are joined to a record by a key."""

@@ -1,0 +1,159 @@
+"""The threads that keep a worker's tables and counters current, and their files in order."""
+
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from model_store.common.failures import Failures, log_failure
+from model_store.entities.memory import Memory
+from model_store.entities.needs import unmet_needs
+from model_store.entities.snapshots import Snapshots
+from model_store.registry.heartbeats import wait_for_memory
+from model_store.registry.store import Store
+from service.scoring.loaded_version import LoadedVersion
+from service.scoring.version_watcher import VersionWatcher
+from service.telemetry.feed_status import FeedStatus, feed_status
+from service.telemetry.tally import Tally
+
+if TYPE_CHECKING:
+    from service.scoring.redis_cache import RedisCache
+
+_FOLLOW_SECONDS = 0.05
+_UPKEEP_SECONDS = 0.25
+_SWEEP_SECONDS = 5.0
+
+
+class Loop(threading.Thread):
+    def __init__(
+        self, name: str, step: Callable[[], None], seconds: float, failures: Failures
+    ) -> None:
+        super().__init__(name=name, daemon=True)
+        self.wake = threading.Event()
+        self._step = step
+        self._seconds = seconds
+        self._failures = failures
+        self._stopping = False
+
+    def run(self) -> None:
+        while not self._stopping:
+            with self._failures.caught(self.name):
+                self._step()
+            self.wake.wait(self._seconds)
+            self.wake.clear()
+
+    def stop(self) -> None:
+        """It waits for no long merge, since that may be cut off at any point."""
+        self._stopping = True
+        self.wake.set()
+        self.join(1)
+
+
+class MemoryWatcher:
+    def __init__(
+        self,
+        store: Store,
+        folder: Path,
+        watcher: VersionWatcher,
+        cache: "RedisCache | None",
+        tally: Tally,
+        failures: Failures,
+    ) -> None:
+        """The workers of one replica share their encoded tables through `folder`."""
+        self.memory = Memory(store.paths.memory)
+        self._store = store
+        self._snapshots = Snapshots(folder)
+        self._watcher = watcher
+        self._cache = cache
+        self._tally = tally
+        self._may_write = not store.is_read_only
+        self._swept = 0.0
+        self._store_errors: dict[str, str] = {}
+        self._follower = Loop(
+            "following tables and counters", self._follow, _FOLLOW_SECONDS, failures
+        )
+        self.threads = [
+            self._follower,
+            Loop("saving counters", self._flush, _UPKEEP_SECONDS, failures),
+            Loop("merging tables and counters", self._merge, _UPKEEP_SECONDS, failures),
+        ]
+
+    @contextmanager
+    def _noting_store_errors(self, task: str) -> Iterator[None]:
+        """No restart would mend a full disk."""
+        try:
+            yield
+        except OSError as error:
+            self._store_errors[task] = f"{task} fails: {error.strerror}."
+        else:
+            self._store_errors.pop(task, None)
+
+    def _follow(self) -> None:
+        with self._noting_store_errors("Reading tables and counters"):
+            self.memory.refresh()
+            revision = self.memory.revision
+            if self._cache:
+                self._cache.forget(self._store, self.memory)
+            self._watcher.report_memory(revision)
+
+    def _flush(self) -> None:
+        if self._may_write:
+            with self._noting_store_errors("Saving the counters"):
+                self.memory.counters.flush_if_due()
+
+    def _merge(self) -> None:
+        served = self._watcher.served
+        for version in (
+            filter(None, (served.active, served.canary, served.shadow)) if served else ()
+        ):
+            self.prepare(version)
+        with self._noting_store_errors("Merging tables and counters"):
+            if self._may_write:
+                self.memory.counters.merge_if_due()
+                for table in self.memory.stored_tables:
+                    table.fold_if_due()
+            if self.memory.exists and time.monotonic() - self._swept > _SWEEP_SECONDS:
+                self._swept = time.monotonic()
+                self._snapshots.sweep()
+                if self._may_write:
+                    self.memory.sweep()
+
+    def prepare(self, version: LoadedVersion) -> None:
+        if version.recall:
+            try:
+                version.recall.prepare(self._snapshots, version.scorer.bundle.id)
+            except OSError as error:
+                log_failure(
+                    "a table is encoded for each request, since that failed ahead of time", error
+                )
+
+    def wait_for_workers(self, seconds: float) -> str | None:
+        """Until all have every change made so far. Returns the names of any that have not."""
+        revision = self.memory.new_revision()
+        self._follower.wake.set()
+        return wait_for_memory(self._store, revision, seconds)
+
+    def feed_status(self) -> FeedStatus | None:
+        served = self._watcher.served
+        live = served and served.active.schema.live
+        return feed_status(live, self.memory, self._tally) if live else None
+
+    @property
+    def problems(self) -> list[str]:
+        """For the health check, which anyone may read."""
+        problems = list(self._store_errors.copy().values())
+        if self.memory.damage:
+            problems.append("Files of tables or counters are damaged; /admin/tables names them.")
+        if (served := self._watcher.served) and not served.active.scorer.bundle.manifest.synthetic:
+            active = served.active
+            if any(unmet_needs(active.schema, self.memory)):
+                problems.append(
+                    f"The store lacks a table, column or counter that {active.name} needs."
+                )
+            if (feed := self.feed_status()) and feed.state == "stopped":
+                problems.append(
+                    "The feed of events has stopped, so records are scored without counters."
+                )
+        return problems

@@ -1,0 +1,66 @@
+"""Putting a version's tables and counters into the store, so that it can serve."""
+
+from pathlib import Path
+
+from model_store.bundle.reader import Bundle
+from model_store.common.errors import Conflict, quoted
+from model_store.common.names import are_other_outcomes
+from model_store.entities.counters.feed import counters_of
+from model_store.entities.counters.stored import StoredCounters
+from model_store.entities.counters.values import Counts
+from model_store.entities.memory import Memory
+from model_store.registry.paths import counters_in
+from model_store.registry.store import Store
+from model_store.registry.tables import check_replacement, replace_table, serving_bundles
+from training.data.memory.table_files import StagedTable
+
+# Held while a value is forgotten, and while a version is published
+FORGETTING_LOCK = "forgetting"
+
+
+def save_lineage_counts(history: Path, counts: Counts) -> None:
+    """A later log needs the counters as this one left them, however far the store's have gone."""
+    StoredCounters(counters_in(history)).adopt(counts)
+
+
+def stored_in_history(history: Path) -> StoredCounters:
+    stored = StoredCounters(counters_in(history))
+    stored.refresh()
+    return stored
+
+
+def lineage_counts(store: Store, bundle: Bundle) -> Counts | None:
+    return stored_in_history(store.paths.history(bundle.id)).current
+
+
+def _is_other_outcome(store: Store, counts: Counts) -> bool:
+    """Whether the store counts something else, which no serving version may then need."""
+    stored = Memory.read(store.paths.memory).counters.current
+    if not stored:
+        return False
+    before, now = stored.feed.live.label, counts.feed.live.label
+    if are_other_outcomes(before, now):
+        for bundle in serving_bundles(store):
+            if bundle.schema.live:
+                raise Conflict(
+                    f"The store counts {quoted(before)} for {bundle.version}, which is serving, so "
+                    f"it cannot count {quoted(now)}. Use another store."
+                )
+    return stored.feed.synthetic or are_other_outcomes(before, now)
+
+
+def check_memory(store: Store, tables: list[StagedTable], counts: Counts | None) -> None:
+    """Before any time is spent on fitting."""
+    for staged in tables:
+        check_replacement(store, staged.table, set())
+    if counts:
+        _is_other_outcome(store, counts)
+
+
+def keep_memory(store: Store, tables: list[StagedTable], counts: Counts | None, actor: str) -> None:
+    for staged in tables:
+        replace_table(store, staged.table, staged.folder, actor)
+    if counts:
+        needed = {each for bundle in store.bundles() for each in counters_of(bundle.schema)}
+        counters = Memory(store.paths.memory).counters
+        counters.adopt(counts, needed, anew=_is_other_outcome(store, counts))

@@ -1,0 +1,1 @@
+"""`ctrserve forget`: removing one value from all that the store can change."""
