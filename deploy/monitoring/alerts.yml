@@ -46,13 +46,19 @@ groups:
           sum(rate(ctrserve_redis_errors_total{call="read"}[5m])) > 0.1
         for: 10m
         labels: {severity: warning}
-        annotations: {summary: "Redis reads fail; embeddings come from the bundle's file."}
+        annotations: {summary: "Redis reads fail; the store's files stand in."}
       - alert: LoggingStopped
         expr: >-
           max(ctrserve_logging_stopped) > 0
         for: 2m
         labels: {severity: warning}
         annotations: {summary: "Impressions are not being logged; check the store's disk."}
+      - alert: FeedStopped
+        expr: >-
+          max(ctrserve_feed_stopped) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations: {summary: "No events are coming, so records are scored without their counters."}
       - alert: JoinBehind
         expr: >-
           max(ctrserve_join_lag_seconds) > 300

@@ -9,7 +9,7 @@ from model_store.common.names import fold_name
 
 # In seconds. Stored counters have a sum for each, so these never change.
 HALF_LIVES = {"15m": 900, "2h": 7200, "1d": 86_400, "7d": 604_800}
-DECAYING = ("shown", "clicked", "rate", "share", "lift")
+DECAYING = ("shown", "clicked", "rate")
 SINCE_FIRST, SINCE_LAST, RECENT_CLICKS = "since_first", "since_last", "recent_clicks"
 NUMBER_STATISTICS = [
     *(f"{kind}_{half_life}" for kind in DECAYING for half_life in HALF_LIVES),

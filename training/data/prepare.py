@@ -27,7 +27,7 @@ from training.data.log import Log
 from training.data.memory.counting import walking_forward
 from training.data.memory.forgotten_rows import without_forgotten_values
 from training.data.memory.recalling import Recaller
-from training.data.rows import Rows, Shards, join_rows, with_the_feed_stopping
+from training.data.rows import Rows, Shards, join_rows
 from training.data.vocabulary import (
     add_counts,
     carry_counts,
@@ -181,8 +181,7 @@ def _encode_log(
         for field, place in zip(encoder.schema.fields, encoder.schema.places, strict=True):
             if isinstance(field, TimeField) and fold_name(field.name) == event_time and latest:
                 field.set_weekday(rows.ids, place, by_heart[places], latest)
-        learned = with_the_feed_stopping(rows.take(training[places]), encoder.schema, span.start)
-        shard = Shards.saved(learned, folder / str(span.start))
+        shard = Shards.saved(rows.take(training[places]), folder / str(span.start))
         return shard, [rows.take(mask[places]) for mask in masks.values()]
 
     shards, kept = zip(*log.map(encode), strict=True)

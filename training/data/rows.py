@@ -113,13 +113,20 @@ def without_counters(rows: Rows, schema: Schema, chosen: np.ndarray | slice = sl
     return rows._replace(ids=ids, slot_weights=slot_weights)
 
 
-def with_the_feed_stopping(rows: Rows, schema: Schema, seed: int) -> Rows:
-    """Some training rows lose their counters, so that the model also learns to do without."""
-    if not schema.live:
-        return rows
-    import os
+def lack_counters(rows: Rows, schema: Schema) -> np.ndarray:
+    places = [
+        place for field, place in zip(schema.fields, schema.places, strict=True) if field.counted
+    ]
+    slots, missing_rows = (
+        [each.first_slot for each in places],
+        [each.missing_row for each in places],
+    )
+    return np.asarray((rows.ids[:, slots] == missing_rows).all(axis=1))
 
-    chosen = np.random.default_rng(seed).random(rows.size) < float(os.environ.get("XH", 0.15))
-    if os.environ.get("XD"):
-        return join_rows([rows, without_counters(rows.take(chosen), schema)])
-    return without_counters(rows, schema, chosen)
+
+def before_counted(rows: Rows, schema: Schema) -> Rows:
+    """With only the slots of the other fields, which come first."""
+    slots = schema.first_slots[-1 - len(schema.counted_fields)]
+    return rows._replace(
+        ids=rows.ids[:, :slots].copy(), slot_weights=rows.slot_weights[:, :slots].copy()
+    )

@@ -21,7 +21,7 @@ from model_store.scoring.scorer import sigmoid
 from training.common.allocators import keep_freed_memory
 from training.common.metrics import auc, log_loss
 from training.common.progress import Progress
-from training.data.rows import Rows, Shards
+from training.data.rows import Rows, Shards, without_counters
 from training.fit import distributed
 from training.fit.average import WeightAverage
 from training.fit.checkpoint import Checkpoint
@@ -72,6 +72,8 @@ class Fitter:
     # The rows that the model will have learned in all, if more than `train` has.
     lineage_rows: int = 0
     unreached: list[Unreached] = field(default_factory=list)
+    # In each epoch this share of the rows lose their counters, so that the model can do without.
+    uncounted_share: float = 0.3
     deadline: float = math.inf
     histories: list[FitProgress] = field(default_factory=list)
     stages: Iterator[int] = field(default_factory=count)
@@ -124,6 +126,9 @@ class Fitter:
                 skip -= skipped
                 order = order[skipped:, first : first + share]
                 arrays = pool._replace(sample_weights=pool.sample_weights / mean_weight)
+                if self.layout.schema.live and self.uncounted_share:
+                    stopped = random.random(pool.size) < self.uncounted_share
+                    arrays = without_counters(arrays, self.layout.schema, stopped)
                 tensors = [torch.as_tensor(array, device=self.device) for array in arrays]
                 for chosen in torch.as_tensor(order, device=self.device):
                     yield [tensor.index_select(0, chosen) for tensor in tensors]

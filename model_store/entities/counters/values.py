@@ -32,10 +32,11 @@ from model_store.features.schema import Schema
 # A record has no counters if no event came shortly before it, or if it lies behind the horizon.
 COUNTED, FEED_STOPPED, TOO_OLD = range(3)
 STATE_NAMES = ("counted", "feed_stopped", "too_old")
-_SHOWN, _CLICKED, _RATE, _SHARE, _LIFT, _SINCE = range(6)
+_SHOWN, _CLICKED, _RATE, _SINCE = range(4)
 # A rate starts from the overall one, which weighs as much as about this many clicks.
 _PRIOR_CLICKS = 2.0
-_SMALLEST = 1e-3
+# Taken off each sum, so that one which has all but decayed is 0, and gets no knots of its own
+_NEGLIGIBLE = 1e-4
 # For a key that has never been seen
 _NEVER = 30 * 86_400
 
@@ -79,18 +80,15 @@ def _statistic(totals: DoubleMatrix, at: int, overall: int, statistic: int) -> f
     kind, span = divmod(statistic, SPANS)
     if kind == _SINCE:
         return min(totals[at, IDLE if span else AGE], _NEVER)
-    shown: float = max(totals[at, span], 0)
-    clicked: float = max(totals[at, SPANS + span], 0)
+    shown: float = max(totals[at, span] - _NEGLIGIBLE, 0)
+    clicked: float = max(totals[at, SPANS + span] - _NEGLIGIBLE, 0)
     if kind == _SHOWN:
         return shown
     if kind == _CLICKED:
         return clicked
-    if kind == _SHARE:
-        return 1000 * shown / (totals[overall, span] + 10)  # type: ignore[no-any-return]
     prior = _overall_rate(totals, overall, span)
     weight = _PRIOR_CLICKS / (prior * (1 - prior))
-    rate = (clicked + weight * prior) / (shown + weight)
-    return rate if kind == _RATE else rate / prior
+    return (clicked + weight * prior) / (shown + weight)
 
 
 @kernel
@@ -114,9 +112,7 @@ def _numbers(
             for field, (counter, statistic) in enumerate(statistics):
                 at = which[counter, row]
                 if wanted[at, 0]:
-                    # A floor keeps what has all but decayed from counting as a value of its own.
-                    value = _statistic(totals, at, overall, statistic)
-                    numbers[row, field] = max(value, _SMALLEST)
+                    numbers[row, field] = _statistic(totals, at, overall, statistic)
     return numbers, states
 
 

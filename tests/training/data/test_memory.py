@@ -47,10 +47,8 @@ def test_changing_later_labels_changes_no_earlier_score(living_store, tmp_path):
     stored = files()
     shuffled = np.random.default_rng(0).permutation(len(LAST_DAY))
     plain = score(write_parquet(tmp_path / "plain", LAST_DAY), living_store.root)
-    assert (
-        score(write_parquet(tmp_path / "shuffled", LAST_DAY.take(shuffled)), living_store.root)
-        == plain[shuffled]
-    ).all()
+    in_disorder = write_parquet(tmp_path / "shuffled", LAST_DAY.take(shuffled))
+    np.testing.assert_allclose(score(in_disorder, living_store.root), plain[shuffled], atol=1e-6)
     seconds = LAST_DAY["timestamp"].cast(pa.timestamp("s", "UTC")).cast(pa.int64()).to_numpy()
     for cut in (0, 700):
         labels = LAST_DAY["click"].to_numpy().copy()

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from model_store.bundle.details import Architecture
 from model_store.recipe import Recipe
-from training.data.rows import Rows, Shards, join_rows
+from training.data.rows import Rows, Shards, before_counted, join_rows
 from training.fit.loop import FitProgress, Fitter
 from training.fit.strategies.autofis import search_interactions
-from training.fit.strategies.distillation import Ensemble, Family, Teacher, distil
+from training.fit.strategies.distillation import ByFeed, Ensemble, Family, Teacher, distil
 from training.fit.strategies.pretraining import pretrain_fnn, pretrain_snn
 from training.fit.strategies.trees import Trees
 from training.models.architecture import architecture_for
@@ -23,6 +23,9 @@ _MAX_ROUNDS = 4
 _LARGEST_SEARCHED_EPOCH = 4e7
 _SEARCHED = ("learning_rate", "embedding_penalty", "network_penalty", "forgetting")
 _LARGEST_REFITTED_ROWS = 500_000
+# Trees make much more of counters than a network does alone, so larger logs are taught too.
+_TAUGHT_ROWS_WITH_COUNTERS = 400_000
+_SEARCHED_ROWS_WITH_COUNTERS = 50_000
 # The models that search or pre-train before the main fit.
 _FIRST_STAGES = {
     "autofm": search_interactions,
@@ -150,13 +153,62 @@ def family_of(found: Found) -> Family:
     return Family([found.model], fit)
 
 
-def fit_quick_teachers(fitter: Fitter, level: str | None = None) -> tuple[Found, Found]:
+def fit_quick_teachers(
+    fitter: Fitter, level: str | None = None, small: bool = True
+) -> tuple[Found, Found]:
     """A wide IPNN, with the penalties of `level` if that is given, and a logistic regression."""
     fields = len(fitter.layout.schema.fields)
     plain = fitter.varied(**dict.fromkeys(_SEARCHED))
     wide = Recipe(model="ipnn", width=min(max(320 // fields, 4), 32), network={"dropout": 0.2})
-    products = _search(architecture_for(wide, fields), plain, only=level)
-    return products, _search(architecture_for(Recipe(model="lr"), fields), plain)
+    products = _search(architecture_for(wide, fields), plain, small, only=level)
+    return products, _search(architecture_for(Recipe(model="lr"), fields), plain, small)
+
+
+def _family_of_trees(fitter: Fitter) -> Family:
+    return Family(
+        [Trees(fitter)], lambda train, valid: Trees(replace(fitter, train=train, valid=valid))
+    )
+
+
+def _quick_ensemble(fitter: Fitter, learns_validation: bool) -> Ensemble:
+    networks = fit_quick_teachers(fitter, small=fitter.train.size < _SEARCHED_ROWS_WITH_COUNTERS)
+    ensemble = Ensemble([*map(family_of, networks), _family_of_trees(fitter)], fitter.valid)
+    if learns_validation:
+        ensemble.add_rounds(join_rows([*fitter.train, fitter.valid]), 1, fitter.seed)
+    return ensemble
+
+
+def teacher_without_counters(fitter: Fitter, learns_validation: bool) -> Ensemble:
+    """A model that learns from counters stops too early to learn what stands in for them."""
+    schema = fitter.layout.schema
+    fewer = schema.model_copy(
+        update={"fields": schema.fields[: -len(schema.counted_fields)], "live": None}
+    )
+    train, valid = (
+        before_counted(rows, schema) for rows in (join_rows(fitter.train), fitter.valid)
+    )
+    layout = replace(fitter.layout, schema=fewer)
+    plain = replace(fitter, layout=layout, train=Shards.of(train), valid=valid, histories=[])
+    return _quick_ensemble(plain, learns_validation)
+
+
+def _taught_with_counters(
+    architecture: Architecture, fitter: Fitter, own_validation: bool
+) -> Fitted:
+    fitter = replace(fitter, uncounted_share=0)
+    # The counters carry what the latest rows say, and those rows judge better than a fold.
+    counted = _quick_ensemble(fitter, learns_validation=False)
+    teacher = ByFeed(
+        counted, teacher_without_counters(fitter, own_validation), fitter.layout.schema
+    )
+    candidates = candidate_fitters(architecture, fitter, is_small(architecture, fitter))
+    level, served = next(iter(candidates.items()))
+    student = _start(architecture, served)
+    rows = join_rows([*fitter.train, fitter.valid] if own_validation else fitter.train)
+    import os
+
+    distil(teacher, student, rows, served, *eval(os.environ.get("XS", "()")))
+    return Fitted(student, student, level, counted if own_validation else None)
 
 
 def _taught(architecture: Architecture, fitter: Fitter, own_validation: bool) -> Fitted:
@@ -164,13 +216,10 @@ def _taught(architecture: Architecture, fitter: Fitter, own_validation: bool) ->
     # The quicker network has shown how much regularisation this log needs.
     served = _search(architecture, fitter, only=products.level)
 
-    def fit_trees(train: Shards, valid: Rows) -> Trees:
-        return Trees(replace(fitter, train=train, valid=valid))
-
     work = served.history.step * served.fitter.batch_size * _inputs(architecture, fitter)
     rounds = min(int(_WORK_FOR_TEACHERS / work), _MAX_ROUNDS)
     networks = [products, linear, served] if rounds else [products, linear]
-    families = [*map(family_of, networks), Family([Trees(fitter)], fit_trees)]
+    families = [*map(family_of, networks), _family_of_trees(fitter)]
     ensemble = Ensemble(families, fitter.valid)
     rows = join_rows([*fitter.train, fitter.valid] if own_validation else fitter.train)
     ensemble.add_rounds(rows, max(rounds, 1), fitter.seed)
@@ -183,13 +232,16 @@ def _taught(architecture: Architecture, fitter: Fitter, own_validation: bool) ->
 
 def is_taught(architecture: Architecture, fitter: Fitter) -> bool:
     is_deep = BACKBONES[architecture.model].normalised
-    return fitter.settings.adapt and is_deep and is_small(architecture, fitter)
+    rows = max(fitter.train.size, fitter.lineage_rows)
+    has_counters = bool(fitter.layout.schema.live) and rows <= _TAUGHT_ROWS_WITH_COUNTERS
+    return fitter.settings.adapt and is_deep and (has_counters or is_small(architecture, fitter))
 
 
 def fit_adaptively(architecture: Architecture, fitter: Fitter, own_validation: bool) -> Fitted:
     """With `own_validation`, the validation rows came out of the log and are learned from last."""
     if is_taught(architecture, fitter):
-        return _taught(architecture, fitter, own_validation)
+        teach = _taught_with_counters if fitter.layout.schema.live else _taught
+        return teach(architecture, fitter, own_validation)
     best = _search(architecture, fitter, is_small(architecture, fitter))
     learns_validation = fitter.settings.adapt and own_validation
     return Fitted(_refit(best) if learns_validation else best.model, best.model, best.level)

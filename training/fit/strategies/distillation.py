@@ -8,9 +8,17 @@ from typing import Protocol
 import numpy as np
 
 from model_store.common.compiled import Doubles
+from model_store.features.schema import Schema
 from model_store.scoring.scorer import sigmoid
 from training.common.outcomes import Outcomes, join_outcomes
-from training.data.rows import Rows, Shards, join_rows
+from training.data.rows import (
+    Rows,
+    Shards,
+    before_counted,
+    join_rows,
+    lack_counters,
+    without_counters,
+)
 from training.fit import distributed
 from training.fit.loop import Fitter
 from training.models.click_model import ClickModel
@@ -20,6 +28,7 @@ _FOLD_ROWS = 4000
 _MIXED_PER_ROW = 4
 _FEWEST_MIXED, _MOST_MIXED = 15_000, 500_000
 _SWAP_RATE = 0.15
+_UNCOUNTED_SHARE = 0.4
 _STUDENT_EPOCHS = 2.5
 # The prior standard deviation of a family's weight, about an equal share.
 _WEIGHT_SPREAD = 0.15
@@ -134,8 +143,28 @@ def _mixed(rows: Rows, fitter: Fitter, per_row: float) -> Rows:
     )
 
 
+@dataclass
+class ByFeed:
+    """One teacher for the rows that have their counters, and one that has never seen any."""
+
+    counted: Teacher
+    uncounted: Teacher
+    schema: Schema
+
+    def logits(self, rows: Rows) -> Doubles:
+        logits = np.zeros(rows.size)
+        is_stopped = lack_counters(rows, self.schema)
+        if is_stopped.any():
+            logits[is_stopped] = self.uncounted.logits(
+                before_counted(rows.take(is_stopped), self.schema)
+            )
+        if not is_stopped.all():
+            logits[~is_stopped] = self.counted.logits(rows.take(~is_stopped))
+        return logits
+
+
 def distil(
-    ensemble: Ensemble,
+    ensemble: Teacher,
     student: ClickModel,
     rows: Rows,
     fitter: Fitter,
@@ -145,7 +174,10 @@ def distil(
     """Fit the student, which may already be trained, to the ensemble's scores."""
     mixed = _mixed(rows, fitter, mixed_per_row)
     # The teachers also show how to score unseen and missing values.
-    rows = join_rows([rows, fitter.with_values_hidden(mixed)])
+    mixed = fitter.with_values_hidden(mixed)
+    if (schema := fitter.layout.schema).live:
+        mixed = without_counters(mixed, schema, slice(int(_UNCOUNTED_SHARE * mixed.size)))
+    rows = join_rows([rows, mixed])
     rows = rows._replace(labels=sigmoid(ensemble.logits(rows)).astype(np.float32))
     # The targets have no noise, so the student needs next to no regularisation.
     light = fitter.varied(network_penalty=1e-5, embedding_penalty=1e-5, forgetting=0, averaging=1.0)
@@ -153,4 +185,4 @@ def distil(
     for module in student.modules():
         if isinstance(module, Dropout):
             module.threshold = 0
-    replace(light, train=Shards.of(rows)).fit(student, "distilling", epochs)
+    replace(light, train=Shards.of(rows), uncounted_share=0).fit(student, "distilling", epochs)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from model_store.common.compiled import Doubles
-from training.data.rows import Rows, magnitudes_of
+from training.data.rows import Rows, join_rows, magnitudes_of
 from training.fit.loop import Fitter
 
 _MAX_CATEGORIES = 64
@@ -26,7 +26,7 @@ class Trees:
         from sklearn.ensemble import HistGradientBoostingClassifier  # Large logs never need it.
 
         self._schema = fitter.layout.schema
-        train = fitter.train.sample()
+        train = join_rows(fitter.train) if self._schema.live else fitter.train.sample()
         # Of a field with no order, the commonest rows get a code each and the others share one.
         self._codes = {
             slot: _commonest(train.ids[:, slot])

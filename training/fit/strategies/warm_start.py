@@ -24,8 +24,9 @@ from training.fit.strategies.adaptation import (
     fit_quick_teachers,
     is_small,
     is_taught,
+    teacher_without_counters,
 )
-from training.fit.strategies.distillation import Ensemble, Family, Teacher, distil
+from training.fit.strategies.distillation import ByFeed, Ensemble, Family, Teacher, distil
 from training.fit.strategies.trees import Trees
 from training.models.click_model import ClickModel, load_model
 
@@ -109,12 +110,15 @@ def _continued(parent: ClickModel, fitter: Fitter) -> ClickModel:
 
 def _teach(parent: ClickModel, fitter: Fitter, cold: Fitter, level: str) -> ClickModel:
     """The parent joins a few quick teachers. It carries what the earlier ensembles knew."""
+    fitter, cold = (replace(each, uncounted_share=0) for each in (fitter, cold))
     _recentre(parent, fitter.train.sample(_CENTRING_ROWS))
     teachers: list[Teacher] = [found.model for found in fit_quick_teachers(cold, level)]
     teachers += [Trees(fitter), parent]
     if fitter.train.size < _SHARE_FOR_TEACHERS * fitter.lineage_rows:
         teachers.append(_continued(parent, fitter))
-    ensemble = Ensemble([Family([teacher]) for teacher in teachers], fitter.valid)
+    ensemble: Teacher = Ensemble([Family([teacher]) for teacher in teachers], fitter.valid)
+    if (schema := fitter.layout.schema).live:
+        ensemble = ByFeed(ensemble, teacher_without_counters(cold, False), schema)
     student = copy.deepcopy(parent)
     distil(ensemble, student, join_rows(fitter.train), fitter, _MIXED_PER_ROW, _STUDENT_EPOCHS)
     return student
