@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from model_store.common.errors import quoted
 from model_store.common.names import loose_name
 from model_store.entities.counters.feed import key_fields
 from model_store.entities.memory import Memory
@@ -54,9 +55,15 @@ def put_table(
         known = _as_the_table_names_them(store, file.key)
         reader = TableReader(file.name, described, folder / "table", known)
         key = file.key or _find_key(reader, store, memory)
-        if time is None:
-            time = _time_as_before(memory.table(key), reader.columns)
+        before = memory.table(key)
+        time = _time_as_before(before, reader.columns) if time is None else time
         table, part, notes = reader.stage(key, time, memory.forgotten)
+        if before and before.manifest.time != table.manifest.time:
+            old, new = (
+                quoted(each.manifest.time) if each.manifest.time else "none"
+                for each in (before, table)
+            )
+            notes.append(f"The time from which a row holds was {old}, and is now {new}.")
         with store.lock(FORGETTING_LOCK):
             memory.refresh()
             if len(memory.forgotten.values) > forgotten:

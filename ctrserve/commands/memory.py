@@ -57,7 +57,9 @@ def _format_tables(described: list[dict[str, Any]]) -> str:
 @click.argument("action", type=click.Choice(["put"]), required=False, metavar="[put")
 @click.argument("file", required=False, metavar="FILE[:KEY]]")
 @click.option(
-    "--time", metavar="COLUMN", help="The time from which a row holds, or none  [default: found]"
+    "--time",
+    metavar="COLUMN",
+    help="The time from which a row holds, or none  [default: as before, or found]",
 )
 @options.option("--encoding", help="The file's text encoding  [default: utf-8]")
 @options.option("--decimal", type=click.Choice([".", ","]), help="The file's decimal mark")

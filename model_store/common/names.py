@@ -11,6 +11,7 @@ PERHAPS_LABELS = {"clicks", "target", "y"}
 # Plain names of the counts in a report.
 CLICK_COUNTS = {"clicks", "klicks", "clics", "linkclicks", "clicksall", "metricsclicks"}
 IMPRESSION_COUNTS = {"impressions", "imps", "impr", "impressionen", "shows", "metricsimpressions"}
+_ITEM_WORDS = set("item product sku ad creative campaign article video movie listing".split())
 # RecBole's files give each column's type after its name.
 _TYPED_NAME = re.compile(r"(.+):(token|float)(_seq)?", re.IGNORECASE)
 
@@ -45,6 +46,10 @@ def name_words(name: str) -> list[str]:
 def plain_name(name: str) -> str:
     """Only the letters and digits, in lower case."""
     return "".join(filter(str.isalnum, _untyped(name).lower()))
+
+
+def is_named_like_an_item(name: str) -> bool:
+    return bool(_ITEM_WORDS.intersection(name_words(name)))
 
 
 def are_other_outcomes(first: str | None, second: str | None) -> bool:

@@ -22,6 +22,11 @@ class ForgottenValue(NamedTuple):
     time: float
 
 
+def as_identifier(field: str) -> str:
+    """The name under which a value that only a forgotten row had is kept out of vocabularies."""
+    return f"{field} of a forgotten row"
+
+
 class Forgotten:
     def __init__(self, path: Path) -> None:
         self._path = path

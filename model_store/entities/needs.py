@@ -6,7 +6,7 @@ from itertools import chain, islice
 import numpy as np
 
 from model_store.common.errors import quoted
-from model_store.common.names import are_other_outcomes, loose_name
+from model_store.common.names import are_other_outcomes
 from model_store.entities.counters.feed import counters_of
 from model_store.entities.memory import Memory
 from model_store.entities.tables.table import Table, TableManifest
@@ -17,12 +17,12 @@ from model_store.features.schema import Schema
 from model_store.features.types.base import Field
 
 _ENCODED_SLOTS = 1 << 21
+# About a million rows, so that a rollback stays quick
+_PIECES_AT_A_SWAP = 12
 
 
 def fields_from(schema: Schema, key: str) -> list[Field]:
-    return [
-        each for each in schema.fields if each.table and loose_name(each.table) == loose_name(key)
-    ]
+    return [each for each in schema.fields if each.is_from(key)]
 
 
 def unreadable_value(
@@ -95,5 +95,5 @@ def unmet_needs(schema: Schema, memory: Memory) -> Iterator[str]:
 def why_unfit(schema: Schema, memory: Memory) -> str | None:
     """For a version that is about to serve."""
     tables = filter(None, map(memory.table, schema.stored_fields))
-    problems = filter(None, (table_problem(schema, table, pieces=1) for table in tables))
+    problems = filter(None, (table_problem(schema, table, _PIECES_AT_A_SWAP) for table in tables))
     return next(chain(unmet_needs(schema, memory), problems), None)

@@ -76,11 +76,11 @@ class Schema(Stored):
         """Those that only a request can supply."""
         return [field for field in self.request_fields if not field.is_recalled]
 
-    @cached_property
+    @property
     def recalls(self) -> bool:
         return any(field.is_recalled for field in self.fields)
 
-    @cached_property
+    @property
     def clock_column(self) -> int:
         """-1 if it has none."""
         return self.column_of(self.clock) if self.clock else -1

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from model_store.bundle.reader import Bundle
-from model_store.common.errors import BadBundle, Conflict, NotFound, TooLarge, UserError
+from model_store.common.errors import BadBundle, Conflict, NotFound, TooLarge, UserError, quoted
 from model_store.entities.counters.bounds import clock_of
 from model_store.entities.counters.events import EPOCH
 from model_store.entities.counters.values import Counts
@@ -56,6 +56,17 @@ def replace_table(store: Store, table: Table, staged: Path, actor: str) -> None:
         check_replacement(store, table, checked)
         Memory(store.paths.memory).stored_table(table.manifest.key).replace(staged, table.manifest)
     store.audit("replace table", actor=actor, table=table.manifest.key, rows=table.size)
+
+
+def remove_table(store: Store, key: str, actor: str) -> None:
+    memory = Memory.read(store.paths.memory)
+    memory.require_table(key)
+    with store.lock("rollout"):
+        for bundle in serving_bundles(store):
+            if fields_from(bundle.schema, key):
+                raise Conflict(f"{bundle.version} is serving, and reads the table {quoted(key)}.")
+        memory.stored_table(key).remove()
+    store.audit("remove table", actor=actor, table=key)
 
 
 def update_rows(store: Store, memory: Memory, key: str, records: list[Record]) -> None:

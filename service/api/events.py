@@ -1,6 +1,5 @@
 """POST /events: rows like the training log's, for the counters."""
 
-import asyncio
 from typing import Annotated
 
 import numpy as np
@@ -65,7 +64,7 @@ def routes(watcher: MemoryWatcher, tally: Tally) -> APIRouter:
             receipt.repeated = events.size - receipt.accepted
         for result, count in receipt:
             tally.counters["events", result] += count
-        if wait and (late := await asyncio.to_thread(watcher.wait_for_workers, _WAIT_SECONDS)):
+        if wait and (late := await watcher.wait_for_workers(_WAIT_SECONDS)):
             raise NotReady(f"The events are stored, but worker {late} has not read them yet.")
         return receipt
 

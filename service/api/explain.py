@@ -9,7 +9,7 @@ import numpy as np
 from fastapi import APIRouter, Request, Response
 
 from model_store.common.compiled import Doubles
-from model_store.common.names import fold_name
+from model_store.common.names import fold_name, is_named_like_an_item
 from model_store.entities.served import RecalledRows, encode_served, served_values
 from model_store.features.cells.from_json import values_to_cells
 from model_store.features.cells.values import KNOWN, MAX_VALUE_BYTES, MISSING, UNSEEN, Cells
@@ -83,12 +83,11 @@ def _source(field: Field) -> str:
     return "table" if field.table else "counter" if field.counted else "clock"
 
 
-def _is_personal(schema: Schema, field: Field) -> bool:
-    if field.counted:
-        return any(
-            schema.user in (name, schema.field(name).table) for name in field.counted.by
-        ) and bool(schema.user)
-    return bool(field.table) and field.table == schema.user
+def _may_be_personal(schema: Schema, field: Field) -> bool:
+    """Whether it is recalled by anything but an item."""
+    keys = field.counted.by if field.counted else [field.name] if field.table else []
+    owners = (schema.field(name).table or name for name in keys)
+    return any(name == schema.user or not is_named_like_an_item(name) for name in owners)
 
 
 def _describe_field(schema: Schema, field: Field) -> dict[str, Any]:
@@ -122,7 +121,7 @@ def _describe(schema: Schema, read: _Read, record: int, scores: Doubles, is_trus
         }
         if is_filled_in:
             entry["source"] = _source(field)
-        if is_filled_in and not is_trusted and _is_personal(schema, field):
+        if is_filled_in and not is_trusted and _may_be_personal(schema, field):
             entry |= {"value": None, "hidden": True}
         elif status != MISSING:
             slots = slice(first_slot, first_slot + field.slots)

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -16,6 +17,7 @@ from model_store.registry.store import Store
 from service.scoring.loaded_version import LoadedVersion
 from service.scoring.version_watcher import VersionWatcher
 from service.telemetry.feed_status import FeedStatus, feed_status
+from service.telemetry.shared_writes import SharedWrites
 from service.telemetry.tally import Tally
 
 if TYPE_CHECKING:
@@ -70,6 +72,10 @@ class MemoryWatcher:
         self._tally = tally
         self._may_write = not store.is_read_only
         self._swept = 0.0
+        # Calls of equal patience share a wait, so that many of them hold only one thread.
+        self._waits: defaultdict[float, SharedWrites[float, str | None]] = defaultdict(
+            lambda: SharedWrites(self._wait)
+        )
         self._store_errors: dict[str, str] = {}
         self._follower = Loop(
             "following tables and counters", self._follow, _FOLLOW_SECONDS, failures
@@ -129,11 +135,15 @@ class MemoryWatcher:
                     "a table is encoded for each request, since that failed ahead of time", error
                 )
 
-    def wait_for_workers(self, seconds: float) -> str | None:
-        """Until all have every change made so far. Returns the names of any that have not."""
+    def _wait(self, patience: list[float]) -> list[str | None]:
         revision = self.memory.new_revision()
         self._follower.wake.set()
-        return wait_for_memory(self._store, revision, seconds)
+        return [wait_for_memory(self._store, revision, max(patience))] * len(patience)
+
+    async def wait_for_workers(self, seconds: float) -> str | None:
+        """Until all have every change made so far. Returns the names of any that have not."""
+        (late,) = await self._waits[seconds]([seconds])
+        return late
 
     def feed_status(self) -> FeedStatus | None:
         served = self._watcher.served

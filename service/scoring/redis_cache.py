@@ -162,7 +162,7 @@ class RedisCache:
             # A value in any other column may be in any row of a table.
             for field in {value.field for value in recent}:
                 for table in memory.tables:
-                    if table.manifest.column_of(field) not in (
+                    if table.manifest.column_of_field(field) not in (
                         -1,
                         table.manifest.column_of(table.manifest.key),
                     ):

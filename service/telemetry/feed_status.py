@@ -16,6 +16,7 @@ _RECENT_SECONDS = 60
 class FeedStatus(BaseModel):
     state: Literal["running", "stopped"]
     seconds_since_event: float | None  # None if none has come since training
+    label: str
     delay_seconds: float
     stops_after_seconds: float
 
@@ -31,6 +32,7 @@ def feed_status(live: Live, memory: Memory, tally: Tally) -> FeedStatus:
     return FeedStatus(
         state="stopped" if is_stopped else "running",
         seconds_since_event=fed and max(now - fed, 0),
+        label=live.label,
         delay_seconds=live.delay,
         stops_after_seconds=live.longest_gap,
     )

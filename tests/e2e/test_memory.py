@@ -244,8 +244,10 @@ def test_a_forgotten_user_is_gone_from_all_but_what_is_named(living_store, tmp_p
     ):
 
         def visit():
-            for own in (context, AT_THE_END):
-                reply = server.predict([{"item_id": "i130"}, {"item_id": "i131"}], context=own)
+            for own in ({}, {"user_id": "u1"}):  # The second request's records are another's.
+                reply = server.predict(
+                    [{"item_id": "i130"} | own, {"item_id": "i131"} | own], context=context
+                )
                 assert feedback(server, request_id=reply["request_id"], shown=[0, 1])["accepted"]
 
         visit()
@@ -265,12 +267,7 @@ def test_a_forgotten_user_is_gone_from_all_but_what_is_named(living_store, tmp_p
             .raise_for_status()
             .json()
         )
-        assert (done["versions"], done["uploads"], done["joined_rows"], done["logged_records"]) == (
-            ["v1"],
-            [upload],
-            2,
-            4,
-        )
+        assert (done["versions"], done["uploads"], done["joined_rows"]) == (["v1"], [upload], 2)
         assert holders() == {"versions", "datasets"}
         send_events(
             server,

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pyarrow as pa
 
+from model_store.common.errors import quoted
 from model_store.features.cells.values import LEFT_OUT, NOT_A_NUMBER
 from model_store.features.encoder import Encoded, Encoder, describe_problem, first_problem
 from training.readers.batch import Batch
@@ -24,6 +25,9 @@ def encode_batch(encoder: Encoder, batch: Batch, *, as_served: bool = False) -> 
         row, column = problem
         status = encoded.status[row, column]
         message = describe_problem(fields[column].name, status, cells.text(row, column))
+        if key := fields[column].table:
+            name = quoted(batch.cells([key]).text(row, 0))
+            message += f". Unless this file has the column, it is from the table's row for the {key} {name}"
         if status == NOT_A_NUMBER:
             message += ". Write numbers plainly, as in 1234.5, or train the column as a category"
         raise batch.error(row, message)

@@ -197,6 +197,10 @@ def arrange(
             schema.clock = require_clock(schema, reading, "")
     if reading.recipe.live or schema.recalls:
         schema.user = find_user(schema, roles, reading)
+        for role in roles:
+            role.notes += (
+                ["the user"] if fold_name(role.name) == fold_name(schema.user or "") else []
+            )
     return Arranged(log, schema, roles, tables)
 
 

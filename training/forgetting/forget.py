@@ -13,10 +13,14 @@ from model_store.bundle.values import embedding_rows
 from model_store.common.errors import NotFound, UserError, nearest, quoted
 from model_store.common.files import locked_if_free
 from model_store.common.names import loose_name
+from model_store.entities.forgotten import as_identifier
 from model_store.entities.memory import Memory
 from model_store.entities.tables.edits import without_forgotten_cells
+from model_store.entities.tables.rows import NO_ROW
+from model_store.entities.tables.segment import LATEST
 from model_store.entities.tables.table import Table
 from model_store.features.cells.values import AS_CATEGORY
+from model_store.features.types.base import Field
 from model_store.recipe import Recipe
 from model_store.registry.heartbeats import wait_for_memory
 from model_store.registry.store import Store
@@ -49,7 +53,7 @@ class Forgetting:
 
 def _holds(table: Table, sought: Sought) -> bool:
     """Or may: its files still have the rows that changes have replaced."""
-    if (column := table.manifest.column_of(sought.field)) < 0:
+    if (column := table.manifest.column_of_field(sought.field)) < 0:
         return False
     if table.changes.count:
         return True
@@ -60,6 +64,31 @@ def _holds(table: Table, sought: Sought) -> bool:
         if (keys == sought.key).any():
             return True
     return False
+
+
+def _identifiers(table: Table | None, fields: list[Field], key: int) -> set[tuple[str, int]]:
+    """The categories that no other id's rows have, such as an email address, by field."""
+    fields = [
+        each
+        for each in fields
+        if each.type == "category" and table and each.is_from(table.manifest.key)
+    ]
+    if not table or not fields or table.find_at(key, LATEST) == NO_ROW:
+        return set()
+    fields = list({each.name: each for each in fields}.values())
+    columns = table.columns_of(fields)
+    own = np.concatenate(
+        [
+            table.cells(places[entries[:, 0] == key], columns).read(AS_CATEGORY).keys
+            for entries, places in table.scan()
+        ]
+    )
+    is_unique = own > 0
+    for entries, places in table.scan():
+        others = table.cells(places[entries[:, 0] != key], columns).read(AS_CATEGORY).keys
+        for column in np.flatnonzero(is_unique.any(axis=0)):
+            is_unique[:, column] &= ~np.isin(own[:, column], others[:, column])
+    return {(fields[column].name, int(own[row, column])) for row, column in np.argwhere(is_unique)}
 
 
 def _upload_holds(path: Path, sought: Sought, reading: Reading) -> bool:
@@ -124,6 +153,12 @@ def forget(store: Store, name: str, value: str, actor: str) -> Forgetting:
                 "Give a field and a value that a category could have, as in user_id=42."
             )
         memory = Memory.read(store.paths.memory)
+        is_known = sought.other_names or any(
+            each.manifest.column_of_field(name) >= 0 for each in memory.tables
+        )
+        identifiers = _identifiers(memory.table(name), fields, sought.key)
+        for field, key in identifiers:
+            memory.forgotten.add(as_identifier(field), key)
         memory.forgotten.add(name, sought.key)
         done = Forgetting(name, [], False, 0, 0, 0, [], [], [], [])
         # From then on no worker counts it, or keeps it in Redis.
@@ -131,9 +166,15 @@ def forget(store: Store, name: str, value: str, actor: str) -> Forgetting:
             done.notes.append(f"Worker {late} did not answer. Forget the value again once it does.")
         _scrub_memory(store, memory, sought, done)
         _scrub_files(store, bundles, sought, done)
-    done.versions = [each.version for each in bundles if embedding_rows(each, name, sought.key)]
-    if fields and not sought.other_names and not (done.tables or done.logged_records):
+    held = {(name, sought.key), *identifiers}
+    done.versions = [
+        each.version for each in bundles if any(embedding_rows(each, *value) for value in held)
+    ]
+    if fields and not (is_known or done.logged_records or done.joined_rows or done.uploads):
         similar = quoted(nearest(name, {each.name for each in fields}) or "")
-        done.notes.append(f"No version has a field {quoted(name)}; the nearest is {similar}.")
+        raise NotFound(
+            f"No version or table has a field {quoted(name)}, and no log has that value under it. "
+            f"The nearest field is {similar}."
+        )
     store.audit("forget", actor=actor, field=name)
     return done

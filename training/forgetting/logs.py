@@ -32,18 +32,14 @@ def _scrub_request(logged: Logged, sought: Sought) -> int:
         return 0
     context, texts = records_of(logged, range(len(logged["probabilities"])))
     records = list(texts)
-    is_in_context, *is_in = sought.are_in([context, *records])
-    if not (is_in_context or any(is_in)):
+    has_field, has_value = sought.find([context, *records])
+    if not has_value.any():
         return 0
-    kept = [
-        FORGOTTEN if is_in_context or own else each
-        for each, own in zip(records, is_in, strict=True)
-    ]
-    logged |= {
-        "body": json_body(None if is_in_context else context, kept),
-        "format": JsonPayload.format,
-        "served": None,
-    }
+    is_gone = has_value[1:] | (has_value[0] & ~has_field[1:])
+    kept = [FORGOTTEN if gone else each for each, gone in zip(records, is_gone, strict=True)]
+    if context and has_value[0]:
+        context = None if is_gone.all() else sought.without_field(context)
+    logged |= {"body": json_body(context, kept), "format": JsonPayload.format, "served": None}
     return max(kept.count(FORGOTTEN) - records.count(FORGOTTEN), 1)
 
 
@@ -81,14 +77,21 @@ def _without(table: pa.Table, sought: Sought) -> pa.Table:
     ids = np.array(table["request_id"].to_pylist())
     starts = np.where(np.concatenate([[True], ids[1:] != ids[:-1]]), np.arange(len(ids)), 0)
     firsts = np.maximum.accumulate(starts)
-    found = {name: sought.are_in(own) for name, own in texts.items()}
-    is_gone = found.pop("context")[firsts] if "context" in found else False
-    kept = np.flatnonzero(~np.logical_or.reduce(list(found.values())) & ~np.asarray(is_gone))
+    contexts = texts.get("context", [None] * len(table))
+    has_field, has_value = sought.find(texts["record"])
+    is_in_context, is_in_fields = (
+        sought.find(each)[1] for each in (contexts, texts.get("fields", contexts))
+    )
+    if not (has_value | is_in_context | is_in_fields).any():
+        return table
+    kept = np.flatnonzero(~(has_value | is_in_fields | (is_in_context[firsts] & ~has_field)))
     scrubbed = table.take(kept)
-    if "context" in names and len(kept):
-        is_first = np.concatenate([[True], np.diff(firsts[kept]) > 0])
-        contexts = table["context"].take(pa.array(firsts[kept], mask=~is_first))
-        scrubbed = scrubbed.set_column(table.column_names.index("context"), "context", contexts)
+    if "context" in names:
+        for at in np.flatnonzero(is_in_context):
+            contexts[at] = sought.without_field(contexts[at]).decode()
+        is_first = np.diff(firsts[kept], prepend=-1) > 0
+        column = pa.array(contexts, pa.string()).take(pa.array(firsts[kept], mask=~is_first))
+        scrubbed = scrubbed.set_column(table.column_names.index("context"), "context", column)
     return scrubbed
 
 
@@ -96,15 +99,16 @@ def _scrub_joined(path: Path, sought: Sought) -> int:
     with pq.ParquetFile(path) as source:
 
         def groups() -> Iterator[pa.Table]:
-            return (
-                _without(source.read_row_group(at), sought) for at in range(source.num_row_groups)
-            )
+            return map(source.read_row_group, range(source.num_row_groups))
 
-        if removed := source.metadata.num_rows - sum(map(len, groups())):
-            with replacing(path) as file, joined_writer(file, source.schema_arrow) as writer:
-                for table in filter(len, groups()):
-                    writer.write(table)
-    return int(removed)
+        if all(_without(table, sought) is table for table in groups()):
+            return 0
+        removed: int = source.metadata.num_rows
+        with replacing(path) as file, joined_writer(file, source.schema_arrow) as writer:
+            for table in filter(len, (_without(table, sought) for table in groups())):
+                writer.write(table)
+                removed -= len(table)
+    return removed
 
 
 class ScrubbedLogs(NamedTuple):

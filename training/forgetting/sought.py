@@ -4,6 +4,7 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from functools import cache, cached_property
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -43,20 +44,31 @@ class Sought:
     def may_be_in(self, text: bytes) -> bool:
         return self.needle in text or b"\\u" in text
 
-    def are_in(self, objects: Iterable[bytes | str | None]) -> np.ndarray:
-        """For each JSON object, whether it has the value under the field's name."""
-        nesting = Nesting([self.field])
+    @cached_property
+    def _nesting(self) -> Nesting:
+        return Nesting([self.field])
+
+    def _members(self, text: bytes | str | None) -> dict[str, Any]:
+        members = (text and msgspec.json.decode(text)) or {}
+        return self._nesting.flat(members) if self._nesting else members
+
+    def find(self, objects: Iterable[bytes | str | None]) -> tuple[np.ndarray, np.ndarray]:
+        """For each JSON object, whether it has the field, and whether with this value."""
         is_named = cache(lambda key: loose_name(key) in self.names)
         owners, values = [], []
         size = 0
         for size, text in enumerate(objects, 1):
-            members = (text and msgspec.json.decode(text)) or {}
-            for key, value in (nesting.flat(members) if nesting else members).items():
+            for key, value in self._members(text).items():
                 if is_named(key):
                     owners.append(size - 1)
                     values.append(value)
-        found = np.zeros(size, bool)
+        has_field, has_value = np.zeros((2, size), bool)
         if values:
             keys = values_to_cells(values).read(AS_CATEGORY).keys[:, 0]
-            found[np.array(owners)[keys == self.key]] = True
-        return found
+            has_field[owners] = True
+            has_value[np.array(owners)[keys == self.key]] = True
+        return has_field, has_value
+
+    def without_field(self, text: bytes | str) -> bytes:
+        members = self._members(text).items()
+        return msgspec.json.encode({k: v for k, v in members if loose_name(k) not in self.names})

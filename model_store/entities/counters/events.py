@@ -1,7 +1,7 @@
 """Events, and the keys under which each counter files them."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -70,11 +70,16 @@ class Events(NamedTuple):
 
     @classmethod
     def decode(cls, entry: bytes) -> "Events":
-        types: tuple[Any, ...] = (np.uint64, np.uint64, np.uint64, np.float64, np.uint64)
-        ids, stamps, arrivals, amounts, keys = map(
-            np.frombuffer, msgspec.msgpack.decode(entry), types
+        ids, stamps, arrivals, amounts, keys = (
+            np.frombuffer(each, np.uint64) for each in msgspec.msgpack.decode(entry)
         )
-        return cls(ids, stamps, arrivals, amounts.reshape(-1, 2), keys.reshape(-1, len(ids), 2))
+        return cls(
+            ids,
+            stamps,
+            arrivals,
+            amounts.view(np.float64).reshape(-1, 2),
+            keys.reshape(-1, len(ids), 2),
+        )
 
 
 def join_events(pieces: Sequence[Events]) -> Events:

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 
+from model_store.common.errors import Conflict
 from model_store.common.files import locked, locked_if_free
 from model_store.entities.counters.bounds import Bounds, bounds_for, clock_of
 from model_store.entities.counters.edits import renumbered
@@ -49,8 +49,7 @@ class CountersManifest(Contents):
 class StoredCounters(Followed[CountersManifest]):
     manifest_type = CountersManifest
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
+    def _clear(self) -> None:
         self.current: Counts | None = None
         self._parts: dict[str, Run] = {}
         self._recent: dict[str, list[Run]] = {}  # By journal
@@ -80,7 +79,8 @@ class StoredCounters(Followed[CountersManifest]):
     def add(self, events: Events) -> np.ndarray:
         """Put the events that are new on the disk, and say which those are."""
         with self.writing():
-            assert self.current
+            if not self.current:
+                raise Conflict("The store's counters have been deleted; train with --live again.")
             events, is_new = unseen(events, self.current.runs)
             if events.size:
                 self.append(events.encode())

@@ -35,7 +35,6 @@ STATE_NAMES = ("counted", "feed_stopped", "too_old")
 _SHOWN, _CLICKED, _RATE, _SINCE = range(4)
 # A rate starts from the overall one, which weighs as much as about this many clicks.
 _PRIOR_CLICKS = 2.0
-# Taken off each sum, so that one which has all but decayed is 0, and gets no knots of its own
 _NEGLIGIBLE = 1e-4
 # For a key that has never been seen
 _NEVER = 30 * 86_400
@@ -76,12 +75,18 @@ def _overall_rate(totals: DoubleMatrix, at: int, span: int) -> float:
 
 
 @helper
+def _unless_negligible(total: float) -> float:
+    """A sum that has all but decayed gets no knots of its own. No step, so rounding is harmless."""
+    return min(total, max(2 * (total - _NEGLIGIBLE), 0))
+
+
+@helper
 def _statistic(totals: DoubleMatrix, at: int, overall: int, statistic: int) -> float:
     kind, span = divmod(statistic, SPANS)
     if kind == _SINCE:
         return min(totals[at, IDLE if span else AGE], _NEVER)
-    shown: float = max(totals[at, span] - _NEGLIGIBLE, 0)
-    clicked: float = max(totals[at, SPANS + span] - _NEGLIGIBLE, 0)
+    shown = _unless_negligible(totals[at, span])
+    clicked = _unless_negligible(totals[at, SPANS + span])
     if kind == _SHOWN:
         return shown
     if kind == _CLICKED:

@@ -18,7 +18,6 @@ from typing import Generic, TypeVar
 from pydantic import Field
 
 from model_store.common.data_models import Stored
-from model_store.common.errors import Conflict
 from model_store.common.files import is_locked, locked, sync, write_model
 from model_store.entities.storage.journal import Tail, append_entry
 
@@ -50,6 +49,10 @@ class Followed(ABC, Generic[Manifest]):
         self._manifest_text = b""
         self._tails: dict[str, Tail] = {}
         self._following = threading.RLock()
+        self._clear()
+
+    @abstractmethod
+    def _clear(self) -> None: ...
 
     @abstractmethod
     def _open_parts(self, manifest: Manifest) -> None:
@@ -76,6 +79,11 @@ class Followed(ABC, Generic[Manifest]):
         try:
             text = (self.folder / _MANIFEST).read_bytes()
         except FileNotFoundError:
+            if self.manifest:  # It has been removed.
+                self.manifest = self.damage = None
+                self._manifest_text = b""
+                self._tails = {}
+                self._clear()
             return False
         if text == self._manifest_text and not self.damage:
             return False
@@ -115,8 +123,6 @@ class Followed(ABC, Generic[Manifest]):
     def append(self, entry: bytes) -> None:
         """While `writing`."""
         assert self.manifest
-        if not (self.folder / _MANIFEST).exists():
-            raise Conflict(f"{self.folder / _MANIFEST} has been deleted; restore it.")
         append_entry(self.folder / self.manifest.journals[-1], entry)
 
     def sync_journal(self) -> None:
@@ -132,6 +138,13 @@ class Followed(ABC, Generic[Manifest]):
                 os.utime(self.folder / name)  # Its grace begins now.
         write_model(self.folder / _MANIFEST, manifest)
         self.refresh()
+
+    def remove(self) -> None:
+        with self.writing():
+            (self.folder / _MANIFEST).unlink(missing_ok=True)
+            sync(self.folder)
+            for path in self.folder.glob("part-*"):
+                _remove(path)
 
     def seal(self) -> Manifest:
         """Start a new journal, so that the others no longer change."""
@@ -161,7 +174,14 @@ class Followed(ABC, Generic[Manifest]):
         if (manifest := self.manifest) and not self.damage:
             for path in old:
                 if path.name not in (*manifest.parts, *manifest.journals):
-                    shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(True)
+                    _remove(path)
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
 
 
 def sync_part(part: Path) -> None:

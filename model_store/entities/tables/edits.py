@@ -100,9 +100,10 @@ def _stamps(manifest: TableManifest, cells: Cells) -> list[int | None]:
 def without_forgotten(manifest: TableManifest, cells: Cells, forgotten: Forgotten) -> Cells:
     """Such a cell is emptied. A row whose key is empty is then no row."""
     for column, name in enumerate(manifest.columns):
-        if len(forgotten.keys(name)):
-            is_gone = forgotten.holds(name, cells.column(column).read(AS_CATEGORY).keys[:, 0])
-            cells.ends[is_gone, column] = cells.starts[is_gone, column]
+        for field in manifest.names_of(name):
+            if len(forgotten.keys(field)):
+                is_gone = forgotten.holds(field, cells.column(column).read(AS_CATEGORY).keys[:, 0])
+                cells.ends[is_gone, column] = cells.starts[is_gone, column]
     return cells
 
 
@@ -127,7 +128,7 @@ def updates(table: Table, cells: Cells, forgotten: Forgotten) -> Rows:
     text = data.tobytes()
     is_left_out = cells.starts < 0
     is_partial = np.asarray(is_left_out.any(axis=1))
-    now = time.time()
+    now = float(int(time.time()))  # As a request without a time has it
     latest: dict[int, tuple[int, bytes]] = {}  # Of the records before this one
     changed = []
     for at, (key, given) in enumerate(zip(keys.tolist(), _stamps(manifest, cells), strict=True)):
@@ -141,7 +142,7 @@ def updates(table: Table, cells: Cells, forgotten: Forgotten) -> Rows:
             texts = [old if is_kept else new for old, new, is_kept in pairs]
             if given is None:
                 assert manifest.time
-                moment = datetime.fromtimestamp(now, UTC).isoformat(timespec="milliseconds")
+                moment = datetime.fromtimestamp(now, UTC).isoformat()
                 texts[manifest.column_of(manifest.time)] = moment.encode()
                 # A new id's row has no past that it could leak into.
                 stamp = ALWAYS if place == NO_ROW and not is_later else stamp

@@ -14,7 +14,7 @@ from model_store.entities.tables.table import Changes, Table, TableManifest
 
 _REWRITE_LOCK = "rewrite.lock"
 # Changes are folded in once they are this many, and this share of the table.
-_FEWEST_CHANGES = 20_000
+_FEWEST_CHANGES, _FEWEST_BYTES = 20_000, 16 << 20
 _SHARE_OF_CHANGES = 0.02
 _TYPES = (np.uint64, np.uint64, np.uint8, np.int64)
 
@@ -44,8 +44,7 @@ def copy_table(table: Table, part: Path, edit: Edit | None) -> Table:
 class StoredTable(Followed[TableManifest]):
     manifest_type = TableManifest
 
-    def __init__(self, folder: Path) -> None:
-        super().__init__(folder)
+    def _clear(self) -> None:
         self.current: Table | None = None
         self._base = EMPTY
         self._parts: list[str] = []
@@ -85,6 +84,10 @@ class StoredTable(Followed[TableManifest]):
                 changes = {"parts": [part.name], "journals": [new_name()]}
                 self.commit(manifest.model_copy(update=changes))
 
+    def remove(self) -> None:
+        with locked(self.lock(_REWRITE_LOCK)):
+            super().remove()
+
     def rewrite(self, edit: Edit) -> None:
         with locked(self.lock(_REWRITE_LOCK)):
             self._rewrite(edit)
@@ -107,8 +110,12 @@ class StoredTable(Followed[TableManifest]):
 
     @property
     def _has_many_changes(self) -> bool:
-        enough = max(_FEWEST_CHANGES, _SHARE_OF_CHANGES * self._base.entries.size)
-        return self._changes.count >= enough and not self.damage
+        changes, base = self._changes, self._base
+        are_many = changes.count >= max(_FEWEST_CHANGES, _SHARE_OF_CHANGES * base.entries.size)
+        are_large = len(changes.segment.data) >= max(
+            _FEWEST_BYTES, _SHARE_OF_CHANGES * len(base.data)
+        )
+        return (are_many or are_large) and not self.damage
 
     def fold_if_due(self) -> None:
         if self._has_many_changes:

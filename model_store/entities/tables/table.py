@@ -48,6 +48,14 @@ class TableManifest(Contents):
                 return names.index(spelling(name))
         return -1
 
+    def names_of(self, column: str) -> tuple[str, str]:
+        """A field has the second where the first is taken."""
+        return column, f"{self.key}.{column}"
+
+    def column_of_field(self, name: str) -> int:
+        names = ([*map(loose_name, self.names_of(column))] for column in self.columns)
+        return next((at for at, own in enumerate(names) if loose_name(name) in own), -1)
+
 
 @dataclass(frozen=True)
 class Changes:
@@ -176,9 +184,9 @@ class Table:
         return _SCANNED_CELLS // self.width + 1
 
     def scan(self) -> Iterator[tuple[KeyMatrix, Ints]]:
-        """The entries and places of all rows that hold at some time, in pieces."""
+        """The entries and places of all rows that hold at some time, the changed ones first."""
         changed = self.changes.segment.entries.index
-        for index, sign, first_place in ((self.base.entries.index, 1, 0), (changed, -1, -2)):
+        for index, sign, first_place in ((changed, -1, -2), (self.base.entries.index, 1, 0)):
             for first in range(0, len(index), self.scan_step):
                 entries = index[first : first + self.scan_step]
                 places = first_place + sign * np.arange(first, first + len(entries))

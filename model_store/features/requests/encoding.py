@@ -14,8 +14,8 @@ from model_store.features.cells.context import source_rows, take_encoded, take_r
 from model_store.features.cells.from_json import MAX_NESTING
 from model_store.features.cells.values import LEFT_OUT, Cells
 from model_store.features.encoder import Encoded, describe_problem, first_problem
+from model_store.features.requests.layouts import KeyLayout
 from model_store.features.requests.parts import Cut, Part
-from model_store.features.schema import Schema
 from model_store.features.types.base import Encoding
 
 TOO_DEEP = f"A value is nested more than {MAX_NESTING} levels deep."
@@ -73,11 +73,11 @@ def _errors(parts: Sequence[Part], cut: Cut, encoded: Encoded) -> dict[int, User
     return errors
 
 
-def _sent(schema: Schema, cut: Cut, batch: Encoding, sources: IntMatrix | None) -> Sent:
+def _sent(layout: KeyLayout, cut: Cut, batch: Encoding, sources: IntMatrix | None) -> Sent:
     starts = cut.cells.starts
     if sources is None:
         sources = np.arange(len(starts)).repeat(starts.shape[1]).reshape(starts.shape)
-    return Sent(*take_read(starts, batch.keys, batch.numbers, schema.clock_column, sources))
+    return Sent(*take_read(starts, batch.keys, batch.numbers, layout.clock_column, sources))
 
 
 def encode_parts(parts: Sequence[Part], cut: Cut | None = None) -> EncodedParts:
@@ -92,7 +92,7 @@ def encode_parts(parts: Sequence[Part], cut: Cut | None = None) -> EncodedParts:
         encoded = Encoded(*take_encoded(*encoded, sources, encoder.first_slots))
     is_bad = len(cut.deep_rows) or first_problem(encoded.status)
     errors = _errors(parts, cut, encoded) if is_bad else {}
-    sent = _sent(encoder.schema, cut, batch, sources) if layout.recalls else None
+    sent = _sent(layout, cut, batch, sources) if layout.recalls else None
     return EncodedParts(encoded, errors, cut.unused_keys, sent)
 
 

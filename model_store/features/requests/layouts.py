@@ -38,7 +38,8 @@ class KeyLayout:
         self.other_keys = list(other_keys)
         served = [field.name for field in encoder.schema.request_fields]
         self.keys = [*(field.name for field in encoder.schema.sent_fields), *other_keys]
-        self.recalls = bool(encoder.schema.recalls or encoder.schema.clock)
+        self.clock_column = encoder.schema.clock_column
+        self.recalls = encoder.schema.recalls or self.clock_column >= 0
         columns = {field.name: column for column, field in enumerate(encoder.schema.fields)}
         folded = {fold_name(name): columns[name] for name in served}
         self.field_of_key = np.array([folded.get(fold_name(key), UNUSED) for key in self.keys])

@@ -136,6 +136,9 @@ class Field(Column):
         """Whether the service supplies it to a request that leaves it out."""
         return bool(self.table or self.counted)
 
+    def is_from(self, table_key: str) -> bool:
+        return bool(self.table) and loose_name(self.table or "") == loose_name(table_key)
+
     def is_named(self, name: str) -> bool:
         """In any spelling, or as its table's column is."""
         return loose_name(name) in map(loose_name, (self.name, self.table_column or self.name))

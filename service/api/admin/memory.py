@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Annotated, Any, Literal
 
@@ -17,7 +18,13 @@ from model_store.features.requests.json_text import JsonArray, standard_json
 from model_store.features.requests.limits import MAX_KEY_LENGTH, check_count, check_values
 from model_store.features.respelling import Record
 from model_store.registry.store import Store
-from model_store.registry.tables import delete_row, describe_counts, describe_table, update_rows
+from model_store.registry.tables import (
+    delete_row,
+    describe_counts,
+    describe_table,
+    remove_table,
+    update_rows,
+)
 from service.api.admin.actor import Actor
 from service.api.admin.uploads import RAW_BODY, receive_file
 from service.chores import Chores, in_child
@@ -65,6 +72,13 @@ def routes(store: Store, watcher: MemoryWatcher, chores: Chores, settings: Setti
         "requestBody": {"content": {"application/json": {"schema": Rows.model_json_schema()}}}
     }
 
+    changing = asyncio.Lock()
+
+    async def one_at_a_time(change: Callable[..., None], *arguments: object) -> None:
+        """They would only wait for the table's lock, each on a thread that feedback needs too."""
+        async with changing:
+            await asyncio.to_thread(change, *arguments)
+
     @router.get("/tables")
     def list_tables() -> dict[str, Any]:
         memory.refresh()
@@ -97,15 +111,21 @@ def routes(store: Store, watcher: MemoryWatcher, chores: Chores, settings: Setti
                 raise type(error)(str(error).replace(str(path), "the upload")) from None
             finally:
                 await asyncio.to_thread(stack.close)
-        await asyncio.to_thread(watcher.wait_for_workers, _WAIT_SECONDS)
+        await watcher.wait_for_workers(_WAIT_SECONDS)
         return done | {"notes": [note.replace(str(path), "the upload") for note in done["notes"]]}
+
+    @router.delete("/tables/{key}")
+    def delete_table(key: str, actor: Actor) -> dict[str, bool]:
+        """Unless a serving version reads it."""
+        remove_table(store, key, actor)
+        return {"deleted": True}
 
     @router.post("/tables/{key}", openapi_extra=rows_body)
     async def update_table(key: str, request: Request) -> dict[str, int]:
         """Add rows, or update them. A column that a record leaves out keeps its value."""
         records = await aside(_read_records, await request.body(), settings.max_records)
-        await asyncio.to_thread(update_rows, store, memory, key, records)
-        await asyncio.to_thread(watcher.wait_for_workers, _WAIT_SECONDS)
+        await one_at_a_time(update_rows, store, memory, key, records)
+        await watcher.wait_for_workers(_WAIT_SECONDS)
         return {"rows": len(records)}
 
     @router.get("/tables/{key}/{id:path}")
@@ -115,9 +135,9 @@ def routes(store: Store, watcher: MemoryWatcher, chores: Chores, settings: Setti
         return read_row(memory.require_table(key), id)
 
     @router.delete("/tables/{key}/{id:path}")
-    def remove_row(key: str, id: str) -> dict[str, bool]:
-        delete_row(memory, key, id)
-        watcher.wait_for_workers(_WAIT_SECONDS)
+    async def remove_row(key: str, id: str) -> dict[str, bool]:
+        await one_at_a_time(delete_row, memory, key, id)
+        await watcher.wait_for_workers(_WAIT_SECONDS)
         return {"deleted": True}
 
     @router.get("/counters")

@@ -66,7 +66,9 @@ def test_a_shadow_is_shed_while_requests_wait():
         trials = Trials(batcher, tally, None, 100, Failures())
         for _ in range(2000):
             trials.add(
-                Scored("id", 0, "", False, "v1", "active", np.ones(1), JsonPayload(b"{}")),
+                Scored(
+                    "id", 0, "", False, "v1", "active", np.ones(1), JsonPayload(b"{}"), None, ()
+                ),
                 None,
                 "shadow",
             )

@@ -8,8 +8,10 @@ import pytest
 
 from benchmarks.common.days import synthetic_day
 from model_store.common.errors import Conflict, UserError
+from model_store.entities.memory import Memory
 from model_store.recipe import Recipe
 from model_store.registry.store import Store
+from model_store.registry.tables import remove_table, update_rows
 from tests.helpers import (
     COUNTERS,
     SHOP,
@@ -26,6 +28,7 @@ from training.common.metrics import auc
 from training.common.outcomes import Outcomes
 from training.data.intake import Inputs, read_intake
 from training.data.memory.table_files import TableFile
+from training.data.vocabulary import read_vocabulary
 from training.synthetic import shop
 
 LAST_DAY = SHOP.log(1500, 5, 6)
@@ -80,36 +83,27 @@ def test_no_training_row_sees_its_own_label_or_a_later_one(tmp_path):
 
 
 def test_counters_are_chosen_and_help_and_the_model_does_without_them(tmp_path):
-    test = write_parquet(tmp_path / "test", SHOP.log(12_000, 5, 6))
-    fit = {"epochs": 6}
-    live = train_living(tmp_path, "--live", "--test", test, rows=20_000, fit=fit)["metrics"]["test"]
-    store = tmp_path / "store"
+    rows, store = SHOP.log(12_000, 5, 6), tmp_path / "store"
+    test = write_parquet(tmp_path / "test", rows)
+    taught = {"fit": {"adapt": True, "epochs": 6}, "network": {"hidden": [32]}}
+    live = train_living(
+        tmp_path, "--live", "--test", test, "--model", "dcn", rows=15_000, **taught
+    )["metrics"]["test"]
     assert ("item_id",) in {
         field.counted.counter.by for field in Store(store).bundle().schema.counted_fields
     }
     assert evaluate(test, store)["auc"] == pytest.approx(live["auc"], abs=1e-6)
-    config = "--config", tmp_path / "config.toml", "--store", store, "--json"
-    frozen = ctrserve(
-        "train",
-        tmp_path / "clicks.csv",
-        "--table",
-        "user_id",
-        "--table",
-        "item_id",
-        "--model",
-        "fm",
-        "--test",
-        test,
-        *config,
-    )
+
+    (tmp_path / "plain.toml").write_text("model = 'fm'\ntables = ['user_id', 'item_id']\n")
+    options = "--config", tmp_path / "plain.toml", "--store", store, "--json", "--test", test
+    frozen = ctrserve("train", tmp_path / "clicks.csv", *options)
     assert "--live" in frozen.stderr
     frozen_auc = json.loads(frozen.stdout)["metrics"]["test"]["auc"]
     assert live["auc"] > frozen_auc + 0.02
 
-    rows = SHOP.log(12_000, 5, 6)
     stopped = score(write_parquet(tmp_path / "unlabelled", rows.drop_columns("click")), store)
     labels = rows["click"].to_numpy().astype(float)
-    assert auc(stopped, Outcomes(labels, np.ones(len(labels)))) > frozen_auc - 0.02
+    assert auc(stopped, Outcomes(labels, np.ones(len(labels)))) > frozen_auc - 0.01
     assert stopped.mean() / labels.mean() == pytest.approx(1, abs=0.1)
 
 
@@ -218,3 +212,48 @@ def test_neither_a_table_nor_a_swap_breaks_a_serving_version(living_store, tmp_p
         ("item_id", SHOP.items),
         ("user_id", 120),
     ]
+
+
+def test_forgetting_reaches_a_renamed_column_and_what_only_that_row_had(tmp_path):
+    rows = [{"click": n % 3 // 2, "user_id": n % 20, "country": f"c{n % 3}"} for n in range(900)]
+    users = [
+        {"user_id": n, "country": f"home{n % 4}", "email": f"{n}@example.org"} for n in range(20)
+    ]
+    log, table = (
+        write_json_lines(tmp_path / name, each) for name, each in (("log", rows), ("users", users))
+    )
+    store = Store(tmp_path / "store")
+    train(log, store.root, "--table", f"{table}:user_id", "--ignore", "user_id", "--model", "lr")
+
+    def forget(value):
+        return json.loads(ctrserve("forget", value, "--store", store.root, "--json").stdout)
+
+    assert forget("user_id.country=home1")["tables"] == ["user_id"]
+    assert forget("user_id=7")["versions"] == ["v1"]
+    with pytest.raises(UserError, match="nearest field is 'user_id'"):
+        forget("userid=8")
+    later = write_json_lines(
+        tmp_path / "later", [row | {"click": n % 5 // 4} for n, row in enumerate(rows[:500])]
+    )
+    bundle = store.bundle(run_here(store, later, accept=True).version)
+    values = set(read_vocabulary(bundle.path / "vocabulary.arrow")["value"].to_pylist())
+    assert bundle.manifest.lineage.parent == "v1"
+    assert values & {"home1", "home3", "7@example.org", "8@example.org"} == {
+        "home3",
+        "8@example.org",
+    }
+
+
+def test_a_rollback_is_refused_onto_a_value_that_it_cannot_read(living_store, tmp_path):
+    root = living_store.root
+    with pytest.raises(Conflict, match="v1 is serving"):
+        remove_table(living_store, "item_id", "a test")
+    train(write_parquet(tmp_path / "day", LAST_DAY), root, "--model", "lr")
+    ctrserve("activate", "v2", "--force", "--store", root)
+    memory = Memory.read(living_store.paths.memory)
+    update_rows(living_store, memory, "item_id", [{"item_id": "i1", "price": "dear"}])
+    with pytest.raises(Conflict, match=r"row 'i1' of the table 'item_id'.* 'dear' is not a number"):
+        ctrserve("rollback", "--store", root)
+    remove_table(living_store, "item_id", "a test")
+    memory.refresh()
+    assert [table.manifest.key for table in memory.tables] == ["user_id"]

@@ -1,5 +1,7 @@
 """Which column says when each row happened."""
 
+from collections.abc import Iterable
+
 from model_store.common.names import JOINED_TIME, fold_name, name_words, plain_name
 from model_store.features.schema import Schema
 from model_store.features.types.base import Column
@@ -46,6 +48,12 @@ def _rank(name: str) -> int | None:
     return None
 
 
+def by_likelihood(names: Iterable[str]) -> list[str]:
+    """Those that could name an event time, the likeliest first."""
+    ranks = {name: rank for name in names if (rank := _rank(name)) is not None}
+    return sorted(ranks, key=ranks.__getitem__)
+
+
 def _likeliest(recipe: Recipe, schema: Schema, samples: dict[str, Sample]) -> str | None:
     times = {fold_name(field.name) for field in schema.fields if isinstance(field, TimeField)}
 
@@ -54,8 +62,7 @@ def _likeliest(recipe: Recipe, schema: Schema, samples: dict[str, Sample]) -> st
         is_open = recipe.column(name) is None and name != schema.label
         return fold_name(name) in times or bool(is_open and TimeField.infer(samples[name]))
 
-    ranks = {name: rank for name in samples if (rank := _rank(name)) is not None}
-    complete = (name for name in sorted(ranks, key=ranks.__getitem__) if samples[name].filled.all())
+    complete = (name for name in by_likelihood(samples) if samples[name].filled.all())
     return next(filter(holds_times, complete), None)
 
 

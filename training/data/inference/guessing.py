@@ -49,11 +49,10 @@ def guess_type(sample: Sample, is_number: bool = False) -> Guess:
     return next(filter(None, guesses), None) or CategoryField.infer(sample)
 
 
-def refuse_rounded_ids(sample: Sample) -> None:
+def refuse_rounded_ids(sample: Sample, remedy: str) -> None:
     if sample.share(rounded := sample.matching(_ROUNDED_ID)) > _ODD_SHARE:
         raise UserError(
             f"Column {quoted(sample.name)} has ids such as "
             f"{quoted(sample.texts.filter(rounded)[0].as_py())}, which a spreadsheet has rounded, "
-            "so that different ids have become one. Export it again as text, or leave it out with "
-            "--ignore."
+            f"so that different ids have become one. {remedy}."
         )

@@ -158,7 +158,7 @@ class _Chooser:
         known = self.inherited.get(fold_name(name))
         kind = FIELD_TYPES[column.type]
         if kind.rule == AS_CATEGORY and not self.log.has(JOINED_LABEL):
-            refuse_rounded_ids(sample)
+            refuse_rounded_ids(sample, "Export it again as text, or leave it out with --ignore")
         column = column.model_copy()
         if not known or known.type != column.type:
             column.decimal = column.decimal or self.decimals.get(fold_name(name))

@@ -95,10 +95,8 @@ class Boosted:
         chosen, last_bins = [], []
         for _ in range(_DEPTH):
             left = _sums(self._bins, columns, leaves, gradients).cumsum(axis=2)
-            sides = left, left[:, :, -1:] - left
-            scores = sum(side[..., 0] ** 2 / (side[..., 1] + _PENALTY) for side in sides).sum(
-                axis=1
-            )
+            sides = np.stack([left, left[:, :, -1:] - left])
+            scores = (sides[..., 0] ** 2 / (sides[..., 1] + _PENALTY)).sum(axis=(0, 2))
             gains = (scores - scores[:, -1:]) * preferences[columns, None]
             at, last = divmod(int(gains.argmax()), BINS)
             chosen.append(int(columns[at]))

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from model_store.common.errors import UserError
-from model_store.entities.forgotten import Forgotten
+from model_store.entities.forgotten import Forgotten, as_identifier
 from model_store.features.cells.values import AS_CATEGORY
 from model_store.features.schema import Schema
 from training.readers.batch import Batch
@@ -42,7 +42,7 @@ def without_forgotten_values(
     """A parent's vocabulary has them still, and so may a list that shares a field's."""
     is_gone = np.zeros(len(vocabulary), bool)
     for column, field in enumerate(schema.fields):
-        for name in filter(None, (field.name, field.table_column)):
+        for name in filter(None, (field.name, field.table_column, as_identifier(field.name))):
             if len(forgotten.keys(name)):
                 is_own = vocabulary["field"].to_numpy() == column
                 is_gone |= is_own & forgotten.holds(name, vocabulary["key"].to_numpy())

@@ -23,10 +23,10 @@ from training.data.log import Log
 
 _FIELDS = 3
 _FEWEST_VALUES = 20
-_PRIOR_CLICKS = 5.0
+_PRIOR_CLICKS = 3.0
 _SPAN = list(HALF_LIVES).index("1d")
 # Of the log loss, and in standard errors
-_WORTH_SAYING, _SURE = 0.005, 3
+_WORTH_SAYING, _SURE = 0.005, 2
 
 
 def _corrections(keys: Keys, seconds: Doubles, amounts: DoubleMatrix, delay: float) -> Doubles:

@@ -1,12 +1,20 @@
 """Giving a training log its counted fields."""
 
 from functools import cache
+from itertools import chain
 
 import numpy as np
 
 from model_store.common.compiled import DoubleMatrix, KeyMatrix
 from model_store.common.errors import UserError, quoted
-from model_store.common.names import JOINED_LABEL, fold_name, name_words, plain_name
+from model_store.common.names import (
+    JOINED_LABEL,
+    JOINED_TIME,
+    fold_name,
+    is_named_like_an_item,
+    name_words,
+    plain_name,
+)
 from model_store.entities.counters.feed import Feed, key_fields
 from model_store.features.counted import LISTED_CLICKS, Counted, Live
 from model_store.features.schema import Schema
@@ -14,6 +22,7 @@ from model_store.features.types.base import Field
 from model_store.features.types.lists import ListField
 from model_store.features.types.number import NumberField
 from model_store.recipe import Recipe
+from training.data.inference.event_time import by_likelihood
 from training.data.inference.role_table import Role
 from training.data.log import Log
 from training.data.memory.counting import amounts_of
@@ -28,28 +37,21 @@ _MOST_ROWS = 1_000_000
 _SHORTEST_STOP = 1800
 _REPEATING_SHARE = 0.1
 _USER_WORDS = (
-    "user",
-    "uid",
-    "visitor",
-    "customer",
-    "member",
-    "viewer",
-    "reader",
-    "account",
-    "cookie",
-    "client",
-    "device",
-    "session",
-)
+    "user uid visitor customer member subscriber viewer reader account cookie client device session"
+).split()
 _FEWEST_USERS = 50
 
 
 def require_clock(schema: Schema, reading: Reading, cause: str) -> str:
-    """The time field that requests carry."""
-    known = reading.schema.clock if reading.schema else None
-    for field in schema.sent_fields:
-        if field.type == "time" and fold_name(field.name) == fold_name(known or schema.time or ""):
-            return field.name
+    """The time field that requests carry. In joined feedback, that is not the log's event time."""
+    base = reading.schema
+    times = {fold_name(each.name): each.name for each in schema.sent_fields if each.type == "time"}
+    names = [base and base.clock, schema.time]
+    if schema.time == JOINED_TIME:
+        names += [reading.recipe.time or None, base and base.time, *by_likelihood(times.values())]
+    for name in names:
+        if isinstance(name, str) and fold_name(name) in times:
+            return times[fold_name(name)]
     raise UserError(
         f"{cause}, so the log needs an event time that is one of its fields. Name it with --time, "
         "and do not ignore it."
@@ -57,7 +59,7 @@ def require_clock(schema: Schema, reading: Reading, cause: str) -> str:
 
 
 def find_user(schema: Schema, roles: list[Role], reading: Reading) -> str | None:
-    """By the settings or its name, or else the id with the most values."""
+    """By the settings or its name, or else the id with the most values that names no item."""
     names = [field.name for field in key_fields(schema) if not field.table]
     if reading.recipe.user:
         return column_named(reading.recipe.user, names, "a category that names the user")
@@ -76,7 +78,8 @@ def find_user(schema: Schema, roles: list[Role], reading: Reading) -> str | None
         for name in ids
         if plain_name(name).startswith(word) or word in name_words(name)
     )
-    return next(named, ids[0] if len(ids) > 1 else None)
+    others = (name for name in ids if len(ids) > 1 and not is_named_like_an_item(name))
+    return next(chain(named, others), None)
 
 
 def _latest_rows(log: Log, schema: Schema, negative_rate: float) -> TimedRows:

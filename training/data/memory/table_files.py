@@ -42,6 +42,7 @@ from training.readers.batch import Batch, column_named
 from training.readers.reading import Reading
 
 _SAMPLE_ROWS = 20_000
+_EARLY_1970 = 5e6
 _GAP_KEYS = keys_of_markers(tuple(USUAL_MARKERS))
 # Names as their words, joined. `created_at` and `published` are attributes like any other.
 _VALIDITY_NAMES = {
@@ -130,6 +131,14 @@ class TableReader:
                 return times[0]
         return None
 
+    def _time_column(self, name: str) -> Column:
+        sample = self._sample(name)
+        column = settle_time(Column(type="time"), sample)
+        seconds = read_time_column(sample.some_filled(1000), column).numbers
+        if len(seconds) and (np.abs(seconds) < _EARLY_1970).all():
+            raise UserError(f"In {self.name}, the column {quoted(name)} does not hold times.")
+        return column
+
     def _rows(
         self, manifest: TableManifest, forgotten: Forgotten | None, batch: Batch, _span: slice
     ) -> Rows:
@@ -173,7 +182,7 @@ class TableReader:
 
     def stage(self, key: str, time: TimeChoice, forgotten: Forgotten | None) -> StagedTable:
         key = self._column(key, "its key")
-        refuse_rounded_ids(self._sample(key))
+        refuse_rounded_ids(self._sample(key), "Export it again as text")
         time = (
             self._column(time, "its time")
             if time
@@ -185,7 +194,7 @@ class TableReader:
             key=key,
             columns=self.columns,
             time=time,
-            time_column=settle_time(Column(type="time"), self._sample(time)) if time else None,
+            time_column=self._time_column(time) if time else None,
             decimals={
                 n: mark for n in self.columns if (mark := self._reading.decimals.get(fold_name(n)))
             },

@@ -205,9 +205,8 @@ def _taught_with_counters(
     level, served = next(iter(candidates.items()))
     student = _start(architecture, served)
     rows = join_rows([*fitter.train, fitter.valid] if own_validation else fitter.train)
-    import os
 
-    distil(teacher, student, rows, served, *eval(os.environ.get("XS", "()")))
+    distil(teacher, student, rows, served, mixed_per_row=2, epochs=2)
     return Fitted(student, student, level, counted if own_validation else None)
 
 
