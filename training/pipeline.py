@@ -32,7 +32,6 @@ from training.data.memory.keeping import (
     check_memory,
     keep_memory,
     save_lineage_counts,
-    stored_in_history,
 )
 from training.data.prepare import Prepared, prepare
 from training.data.sampling import save_history
@@ -68,9 +67,7 @@ class Trained:
         intake = self.data.intake
         with store.lock(FORGETTING_LOCK):
             self._refuse_forgotten(store)
-            keep_memory(
-                store, intake.tables.staged, stored_in_history(self.history).current, "training"
-            )
+            keep_memory(store, intake.tables.staged, intake.counts, "training")
             return store.publish(self.scorer.bundle.path, self.history, held=held)
 
     def _refuse_forgotten(self, store: Store) -> None:

@@ -38,7 +38,9 @@ class EventReader:
         self._forgotten = memory.forgotten
         rows = feed.rows
         outcomes = [
-            CategoryField(type="category", name=n) for n in (rows.label, rows.impressions) if n
+            CategoryField(type="category", name=n, optional=True)
+            for n in (rows.label, rows.impressions)
+            if n
         ]
         schema = Schema(label=rows.label, fields=[*rows.fields, *outcomes], clock=rows.clock)
         encoder = Encoder(schema, NO_VOCABULARY)

@@ -30,8 +30,8 @@ function showDrift(drift) {
   const scale = Math.max(0.3, fields[0]?.psi ?? 0);
   const rows = fields.map(({ name, psi, state, reason }) => {
     if (state === "too_few") return [name, element("span", { className: "hint" }, "Too few to tell"), "", ""];
-    const tone = { stable: "good", moving: "warn", drifted: "bad" }[state];
-    return [[name, reason && element("div", { className: "hint" }, reason)], bar(psi / scale, tone), fixed(psi, 3), badge(state, tone)];
+    const tone = { stable: "good", moving: "warn", drifted: "bad", building_up: "good" }[state];
+    return [[name, reason && element("div", { className: "hint" }, reason)], bar(psi / scale, tone), fixed(psi, 3), badge(state.replace("_", " "), tone)];
   });
   show("drift", rows.length ? table(["Field", "Population stability index", "", ""], rows) : empty("Too little traffic to tell yet."));
 }

@@ -67,7 +67,7 @@ class DriftCounts:
 
 class FieldDrift(BaseModel):
     name: str
-    state: Literal["too_few", "stable", "moving", "drifted"]
+    state: Literal["too_few", "stable", "moving", "drifted", "building_up"]
     psi: float
     reason: str | None = None
     # Each bucket's share
@@ -118,6 +118,9 @@ def _field_drift(field: Field, expected: Doubles, seen: Doubles, squares: float)
     elif psi > _MOVING:
         drift.state = "drifted" if psi > _DRIFTED else "moving"
         drift.reason = _reason(field, *shares)
+        # Counts and ages grow for weeks past what a short log reaches, whatever the traffic does.
+        if field.counted and not field.counted.statistic.startswith("rate"):
+            drift.state = "building_up"
     return drift
 
 

@@ -168,7 +168,7 @@ class MetricsPage(Collector):
             "drift_psi",
             text,
             ["field"],
-            [((f.name,), f.psi) for f in fields if f.state != "too_few"],
+            [((f.name,), f.psi) for f in fields if f.state not in ("too_few", "building_up")],
         )
 
     @staticmethod

@@ -27,7 +27,7 @@ def encode_batch(encoder: Encoder, batch: Batch, *, as_served: bool = False) -> 
         message = describe_problem(fields[column].name, status, cells.text(row, column))
         if key := fields[column].table:
             name = quoted(batch.cells([key]).text(row, 0))
-            message += f". Unless this file has the column, it is from the table's row for the {key} {name}"
+            message += f". Unless this file has the column, it is from the row of {key} {name}"
         if status == NOT_A_NUMBER:
             message += ". Write numbers plainly, as in 1234.5, or train the column as a category"
         raise batch.error(row, message)

@@ -29,10 +29,10 @@ def _sample_ids(runs: Sequence[Run]) -> tuple[KeyMatrix, int]:
     return np.concatenate([np.zeros((0, 3), np.uint64), *samples]), parts
 
 
-def clock_of(runs: Sequence[Run], latest: int = 2**63) -> int:
-    """The stamp that the events have reached. A few strays, and any past `latest`, do not count."""
+def clock_of(runs: Sequence[Run]) -> int:
+    """The stamp that the events have reached. A few strays, and any in the future, do not count."""
     ids, parts = _sample_ids(runs)
-    stamps = ids[ids[:, 2] <= latest, 2]
+    stamps = ids[ids[:, 2] <= int(time.time()) + EPOCH, 2]
     return _nth_largest(stamps, min(max(_STRAYS // parts, 3), len(stamps) // 2 + 1))
 
 
@@ -74,7 +74,7 @@ def _oldest_to_keep(run: Run) -> Keys:
 def bounds_for(runs: Sequence[Run], horizon: int, delay: float, *, drops: bool) -> Bounds:
     """From all of the runs. `drops` says that all are being merged, so that keys may be dropped."""
     ids, parts = _sample_ids(runs)
-    clock = clock_of(runs, int(time.time()) + EPOCH)
+    clock = clock_of(runs)
     stamps = ids[ids[:, 2] <= clock, 2]
     recent = max(clock - _DAY, _nth_largest(stamps, _LOOK_BACK_EVENTS // parts))
     horizon = max(horizon, min(recent, clock - _SHORTEST_LOOK_BACK) - math.ceil(delay))

@@ -2,19 +2,33 @@
 
 import numpy as np
 
-from model_store.common.compiled import Ints
-from model_store.entities.counters.events import NUMBER
+from model_store.common.compiled import Ints, Keys
+from model_store.entities.counters.events import NUMBER, OVERALL
 from model_store.entities.counters.feed import Feed
+from model_store.entities.counters.fold import fold, unfold
 from model_store.entities.counters.runs import Piece
 
 
-def renumbered(numbers: Ints, keeps_ids: bool, piece: Piece) -> Piece:
+def renumbered(numbers: Ints, piece: Piece) -> Piece:
     """`numbers` has each counter's new number, or -1 to drop it."""
     counts, clicks = (numbers[index[:, 0] & NUMBER] >= 0 for index in piece[:2])
-    piece = piece.take(counts, clicks, np.full(len(piece.ids), keeps_ids))
+    piece = piece.take(counts, clicks, np.ones(len(piece.ids), bool))
     for index in piece[:2]:
         index[:, 0] = index[:, 0] & ~NUMBER | numbers[index[:, 0] & NUMBER].astype(np.uint64)
     return piece
+
+
+def later_than(stamps: Keys, piece: Piece) -> Piece:
+    """`stamps` has one for each counter's number. Ids go by the overall counter's."""
+    counts, clicks, ids, sums = piece
+    later = np.flatnonzero(counts[:, 2] > stamps[counts[:, 0] & NUMBER])
+    counts, sums = fold(counts[later], later, unfold(counts, sums), 0)
+    clicks = clicks[clicks[:, 1] > stamps[clicks[:, 0] & NUMBER]]
+    return Piece(counts, clicks, ids[ids[:, 2] > stamps[OVERALL]], sums)
+
+
+def without_ids(piece: Piece) -> Piece:
+    return piece._replace(ids=piece.ids[:0])
 
 
 def counts_by(feed: Feed, field: str) -> list[tuple[int, int]]:

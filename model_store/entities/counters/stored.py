@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 
 import numpy as np
 
 from model_store.common.errors import Conflict
 from model_store.common.files import locked, locked_if_free
-from model_store.entities.counters.bounds import Bounds, bounds_for, clock_of
-from model_store.entities.counters.edits import renumbered
-from model_store.entities.counters.events import Events, join_events
+from model_store.entities.counters.bounds import Bounds, bounds_for
+from model_store.entities.counters.edits import later_than, renumbered, without_ids
+from model_store.entities.counters.events import NUMBERS, Events, join_events
 from model_store.entities.counters.feed import EVERYTHING, Feed
+from model_store.entities.counters.overlap import kept_until, span_of
 from model_store.entities.counters.runs import (
     NO_EVENTS,
     Piece,
@@ -73,7 +73,10 @@ class StoredCounters(Followed[CountersManifest]):
         recent = [run for runs in self._recent.values() for run in runs]
         feed = self.current.feed if self.current and self.current.feed == manifest.feed else None
         self.current = Counts(
-            feed or manifest.feed, [*self._parts.values(), *recent], manifest.horizon
+            feed or manifest.feed,
+            [*self._parts.values(), *recent],
+            manifest.horizon,
+            bool(recent or manifest.fed),
         )
 
     def add(self, events: Events) -> np.ndarray:
@@ -182,30 +185,42 @@ class StoredCounters(Followed[CountersManifest]):
             self._merge(list(self._parts), edit)
 
     def adopt(self, log: Counts, needed: Collection[Counter] = (), *, anew: bool = False) -> None:
-        """Take over a log's counters. Those that the feed has brought further stay as they are.
+        """Take a log's new counters whole, and for the others its events that are later.
 
-        Of the others, only the `needed` stay. With `anew`, none does.
+        Of the counters that it lacks, only the `needed` stay. With `anew`, none does.
         """
         with self._alone():
             before = self.current
             own = [] if anew or not before else list(before.feed.counters.values())
-            runs = self._reopened(self._parts)
-            is_ahead = bool(own) and not self.damage and clock_of(runs) >= clock_of(log.runs)
+            until = kept_until(before, log) if before and own and not self.damage else None
             logged = list(log.feed.counters.values())
             counters = dict.fromkeys([*logged, *(each for each in own if each in needed)])
             del counters[EVERYTHING]
             feed = Feed.of(log.feed.rows, counters, before.feed if before else None)
             feed.synthetic = log.feed.synthetic
-
-            from_log = [each for each in logged if not (is_ahead and each in own)]
-            if before and not from_log and feed == before.feed:
+            if before and until and until >= span_of(log)[1] and feed == before.feed:
                 return
-            edit = partial(renumbered, feed.renumbering(log.feed, from_log), not is_ahead)
-            sources: list[tuple[Run, Edit]] = [(run, edit) for run in log.runs]
+
+            staying = [each for each in own if until or each not in logged]
+            from_log = feed.renumbering(log.feed, logged)
+            cuts = np.zeros(NUMBERS, np.uint64)
+            cuts[[n for n, each in feed.counters.items() if each in staying]] = until or 0
+            sources: list[tuple[Run, Edit]] = [
+                (run, lambda piece: later_than(cuts, renumbered(from_log, piece)))
+                for run in log.runs
+            ]
             horizon = log.horizon
-            if before and (staying := [each for each in own if each not in from_log]):
-                edit = partial(renumbered, feed.renumbering(before.feed, staying), is_ahead)
-                sources += [(run, edit) for run in runs]
+            if before and staying:
+                from_store = feed.renumbering(before.feed, staying)
+                sources += [
+                    (
+                        run,
+                        lambda piece: renumbered(
+                            from_store, piece if until else without_ids(piece)
+                        ),
+                    )
+                    for run in self._reopened(self._parts)
+                ]
                 horizon = max(horizon, before.horizon)
             bounds = bounds_for([run for run, _ in sources], horizon, feed.live.delay, drops=True)
             replaced = self.manifest.parts if self.manifest else []

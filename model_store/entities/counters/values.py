@@ -47,6 +47,8 @@ class Counts:
     feed: Feed
     runs: Sequence[Run] = ()
     horizon: int = 0
+    # Whether any event came through the feed, and not from a log
+    is_fed: bool = False
 
 
 class Values(NamedTuple):
@@ -137,10 +139,17 @@ def _lists(runs: Sequence[Run], keys: Keys, cutoffs: Keys) -> tuple[KeyMatrix, I
     return items, which
 
 
+def overall_at(runs: Sequence[Run], stamps: Keys | Sequence[int]) -> DoubleMatrix:
+    """The totals of all events up to each stamp."""
+    return totals_of(
+        runs, triples_of(np.full(len(stamps), NUMBERS, np.uint64), 0, np.array(stamps, np.uint64))
+    )
+
+
 def has_stopped(counts: Counts, live: Live, seconds: float) -> bool:
     """Whether a record of this time would find that the feed has stopped."""
-    wanted = np.array([[NUMBERS, 0, int(seconds - live.delay) + EPOCH]], np.uint64)
-    return bool(totals_of(counts.runs, wanted)[0, IDLE] > live.longest_gap)
+    stamp = int(seconds - live.delay) + EPOCH
+    return bool(overall_at(counts.runs, [stamp])[0, IDLE] > live.longest_gap)
 
 
 class CounterReader:
@@ -163,7 +172,8 @@ class CounterReader:
         self._list_plan[:, 2] = NO_COLUMN
 
     def read(self, counts: Counts, keys: KeyMatrix, seconds: Doubles) -> Values:
-        cutoffs = (np.floor(seconds - self._live.delay) + EPOCH).astype(np.uint64)
+        # A time that cannot be read is NaN, and its record is refused.
+        cutoffs = np.fmax(np.floor(seconds - self._live.delay) + EPOCH, 0).astype(np.uint64)
         wanted, which = without_repeats(_queries(counter_keys(keys, self._plan), cutoffs))
         numbers, states = _numbers(
             totals_of(counts.runs, wanted),

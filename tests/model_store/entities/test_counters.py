@@ -11,6 +11,7 @@ from model_store.entities.counters import bounds, runs
 from model_store.entities.counters.bounds import clock_of
 from model_store.entities.counters.events import EPOCH
 from model_store.entities.counters.feed import Feed
+from model_store.entities.counters.overlap import FedRows
 from model_store.entities.counters.runs import NO_EVENTS
 from model_store.entities.counters.stored import StoredCounters
 from model_store.entities.counters.values import (
@@ -207,11 +208,45 @@ def test_a_write_that_was_cut_short_costs_no_other(tmp_path, kept_bytes):
         assert read(counts, [(DELAY, 1, 1)]).numbers[0, 0] == 2
 
 
-def test_training_again_keeps_what_the_feed_has_brought(tmp_path):
-    def log_counts(rows, wanted):
-        feed = Feed.of(SCHEMA, [each.counter for each in wanted])
-        return Counts(feed, [runs.run_of(events_of(rows, feed))])
+def log_counts(rows, wanted=WANTED):
+    feed = Feed.of(SCHEMA, [each.counter for each in wanted])
+    return Counts(feed, [runs.run_of(events_of(rows, feed))])
 
+
+@pytest.mark.parametrize("fed_until", [200, 300, 390])
+@pytest.mark.parametrize("log_from", [0, 180])
+def test_a_later_log_adds_only_what_the_store_lacks(tmp_path, fed_until, log_from):
+    week = week_of_events(400)
+    counters = StoredCounters(tmp_path)
+    counters.adopt(log_counts(week[:200]))
+    counters.add(events_of(week[199:fed_until], counters.current.feed))
+    counters.adopt(log_counts(week[log_from:]))
+    assert not counters.add(events_of(week[fed_until:], counters.current.feed)).any()
+    queries = [(7 * DAY + DELAY, item, user) for item in range(5) for user in range(5)]
+    found, expected = read(counters.current, queries), read(log_counts(week), queries)
+    np.testing.assert_allclose(found.numbers, expected.numbers, rtol=1e-4, atol=1e-5)
+    assert (found.lists[0][0] == expected.lists[0][0]).all()
+
+
+def test_a_whole_log_replaces_the_sample_that_came_before_it(tmp_path):
+    week, counters = week_of_events(400), StoredCounters(tmp_path)
+    counters.adopt(log_counts(week[::3]))
+    counters.adopt(log_counts(week))
+    query = [(7 * DAY, *week[-3][1:3])]
+    expected = read(log_counts(week), query).numbers
+    np.testing.assert_allclose(read(counters.current, query).numbers, expected, rtol=1e-5)
+
+
+def test_rows_that_the_feed_brought_under_other_ids_are_known_by_their_time():
+    rows = [(3600 * (n // 10), n, 0, False) for n in range(30)]
+    fed = events_of(rows[:14])
+    fed_rows = FedRows(Counts(FEED, [runs.run_of(fed._replace(ids=fed.ids + 2))]))
+    batches = map(events_of, (rows[:12], rows[12:]))
+    found = np.concatenate([fed_rows.among(each, np.zeros(each.size, bool)) for each in batches])
+    assert found.tolist() == [True] * 14 + [False] * 16
+
+
+def test_training_again_keeps_what_the_feed_has_brought(tmp_path):
     week = week_of_events(400)
     counters = StoredCounters(tmp_path)
     counters.adopt(log_counts(week[:300], WANTED[:1]))

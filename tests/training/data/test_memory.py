@@ -98,13 +98,16 @@ def test_counters_are_chosen_and_help_and_the_model_does_without_them(tmp_path):
     options = "--config", tmp_path / "plain.toml", "--store", store, "--json", "--test", test
     frozen = ctrserve("train", tmp_path / "clicks.csv", *options)
     assert "--live" in frozen.stderr
-    frozen_auc = json.loads(frozen.stdout)["metrics"]["test"]["auc"]
-    assert live["auc"] > frozen_auc + 0.02
+    frozen = json.loads(frozen.stdout)["metrics"]["test"]
+    assert live["auc"] > frozen["auc"] + 0.02
 
     stopped = score(write_parquet(tmp_path / "unlabelled", rows.drop_columns("click")), store)
     labels = rows["click"].to_numpy().astype(float)
-    assert auc(stopped, Outcomes(labels, np.ones(len(labels)))) > frozen_auc - 0.01
-    assert stopped.mean() / labels.mean() == pytest.approx(1, abs=0.1)
+    assert auc(stopped, Outcomes(labels, np.ones(len(labels)))) > frozen["auc"] - 0.01
+    # That day's click rate is a tenth lower than the log's, which only counters can know.
+    assert stopped.mean() / labels.mean() == pytest.approx(
+        frozen["predicted_over_observed"], rel=0.1
+    )
 
 
 def test_a_log_in_which_nothing_changes_gets_no_hint(tmp_path):
@@ -215,7 +218,7 @@ def test_neither_a_table_nor_a_swap_breaks_a_serving_version(living_store, tmp_p
 
 
 def test_forgetting_reaches_a_renamed_column_and_what_only_that_row_had(tmp_path):
-    rows = [{"click": n % 3 // 2, "user_id": n % 20, "country": f"c{n % 3}"} for n in range(900)]
+    rows = [{"click": n % 7 // 5, "user_id": n % 20, "country": f"c{n % 3}"} for n in range(900)]
     users = [
         {"user_id": n, "country": f"home{n % 4}", "email": f"{n}@example.org"} for n in range(20)
     ]

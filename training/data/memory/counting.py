@@ -13,6 +13,7 @@ from model_store.common.compiled import DoubleMatrix, Doubles
 from model_store.common.names import fold_name
 from model_store.entities.counters.events import EPOCH
 from model_store.entities.counters.feed import Feed, counters_of
+from model_store.entities.counters.overlap import FedRows
 from model_store.entities.counters.runs import (
     Run,
     due_for_merging,
@@ -51,6 +52,7 @@ class Counting:
         self._forgotten = forgotten
         self._folder = folder
         shutil.rmtree(folder, ignore_errors=True)  # From a run that was interrupted
+        self._fed_rows = FedRows(earlier) if earlier.is_fed else None
         self._names = count()
         self._runs: dict[Path, Run] = {}
 
@@ -74,6 +76,10 @@ class Counting:
         keys, seconds, amounts = keys[is_timed], seconds[is_timed], amounts[is_timed]
         ids = feed.ids(keys, seconds)
         events = feed.events(ids, keys, seconds, amounts, self._forgotten, is_past=True)
+        if self._fed_rows:
+            impressions = events._replace(amounts=events.amounts * [1, 0])
+            is_known = ~unseen(impressions, self._earlier.runs)[1]
+            events = events.take(~self._fed_rows.among(events, is_known))
         self._write([run_of(unseen(events, self.counts.runs)[0])])
         parts = list(self._runs)
         if due := [
