@@ -1,7 +1,6 @@
 """Tables and counters at 10 million users and 1 million items, all synthetic."""
 
 import os
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -109,8 +108,8 @@ def send(server, bodies, headers=KEY):
         return sum(pool.map(post, bodies))
 
 
-def pinned(store, prefix=(), **more):
-    return Server(store.root, prefix=[*prefix, *common.SERVER_CORE], feedback_key="key", **more)
+def pinned(store, **more):
+    return Server(store.root, prefix=common.SERVER_CORE, feedback_key="key", **more)
 
 
 class Traffic:
@@ -231,85 +230,56 @@ def workers(traffic):
     print(f"\nMB on disk, which workers map: {', '.join(sizes)}. MB of each worker's own: {own}.")
 
 
-def drop_from_memory(folder):
+def keep_in_memory(folder, share):
+    """Of each file, only its start. Rows lie in the order of their hashes."""
     for path in filter(Path.is_file, folder.rglob("*")):
-        with path.open("rb") as file:
+        with path.open("rb", buffering=0) as file:
             os.fsync(file.fileno())
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            for advice in (os.POSIX_FADV_DONTNEED, os.POSIX_FADV_RANDOM):
+                os.posix_fadvise(file.fileno(), 0, 0, advice)
+            while file.tell() < share * path.stat().st_size:
+                file.read(1 << 20)
 
 
 def redis(traffic):
-    """`--cgroup` is an empty memory cgroup that this user may write to."""
+    """Each run is short and has a new worker and new users, so little more comes into memory."""
     options, store = traffic.options, traffic.store
-    cgroup = Path(options.cgroup)
-    limit = next(
-        path for name in ("memory.max", "memory.limit_in_bytes") if (path := cgroup / name).exists()
-    )
-    enter = ["sh", "-c", 'echo $$ > "$0" && exec "$@"', cgroup / "cgroup.procs"]
     table = Memory.read(store.paths.memory).stored_table("user_id")
     users = np.random.default_rng(0).choice(options.users, 300_000, replace=False)
+    shares = iter(np.array_split(users, 4 * options.rounds))
     common.run(*CTRSERVE, "activate", "v2", "--store", store.root)
     rows = []
     with Redis(prefix=common.LOAD_CORE) as cache:
-        with_redis = {"redis_url": cache.url}
-        with pinned(store, **with_redis) as server:
+        with pinned(store, redis_url=cache.url) as server:
             for some in np.array_split(users, len(users) // 100):
                 columns = {"user_id": some.tolist(), "item_id": [1] * len(some)}
                 server.client.post(
                     "/predict", json={"context": {"device": "phone"}, "columns": columns}
                 ).raise_for_status()
-        for is_limited in (False, True):
-            for title, more in (("Files", {}), ("Redis", with_redis)):
-                limit.write_text(str(2**40))
-                with pinned(store, enter, **more) as server:
-                    if is_limited:
-                        own = sum(
-                            each.memory_info().rss - each.memory_info().shared
-                            for each in server.family()
-                        )
-                        items = megabytes(
-                            next(Path(tempfile.gettempdir()).glob("ctrserve-replica-*"))
-                        )
-                        limit.write_text(
-                            str(int(own + (items + megabytes(table.folder) / 4) * 2**20))
-                        )
-                        drop_from_memory(table.folder)
-                    url = server.url + "/predict"
-                    # wrk starts from the first user each time, so each run takes others.
-                    runs = [
-                        common.load(
-                            url,
-                            traffic.requests(10, np.roll(users, 75_000 * n)),
-                            32,
-                            options.seconds,
-                        )
-                        for n in range(4)
-                    ]
-                    found = common.medians(runs[1:])
-                    hits = server.metric("user_rows_total", tier="redis") / max(
-                        server.metric("user_rows_total"), 1
-                    )
-                memory = "A quarter" if is_limited else "All"
-                rows.append(
-                    [memory, title, f"{found['rate']:,.0f}", f"{found['p99']:.0f}", f"{hits:.0%}"]
-                )
+        for share in (1, 0.25):
+            for title, more in (("Files", {}), ("Redis", {"redis_url": cache.url})):
+                runs = []
+                for _ in range(options.rounds):
+                    keep_in_memory(table.folder, share)
+                    with pinned(store, **more) as server:
+                        url = server.url + "/predict"
+                        common.load(url, traffic.requests(10, users[:10]), 32, 1)
+                        runs.append(common.load(url, traffic.requests(10, next(shares)), 32, 2))
+                        hits = server.metric("user_rows_total", tier="redis")
+                found = common.medians(runs)
+                assert bool(hits) == bool(more)
+                rows.append([f"{share:.0%}", title, f"{found['rate']:,.0f}", f"{found['p99']:.0f}"])
     common.run(*CTRSERVE, "activate", "v1", "--store", store.root)
-    headings = [
-        "Of the user table, in memory",
-        "Users from",
-        "Requests a second",
-        "p99, ms",
-        "Redis hits",
-    ]
-    common.print_table("10 ids for each of 300,000 users in turn, 32 connections", headings, rows)
+    headings = ["Of the user table, in memory", "Users from", "Requests a second", "p99, ms"]
+    common.print_table("10 ids for another user each time, 32 connections", headings, rows)
 
 
 if __name__ == "__main__":
     parts = {"intake": intake, "scoring": scoring, "workers": workers, "redis": redis}
     options = common.arguments(
-        __doc__, parts, users=10_000_000, items=1_000_000, seconds=6, rounds=3, cgroup=""
+        __doc__, parts, users=10_000_000, items=1_000_000, seconds=6, rounds=3
     )
     traffic = Traffic(options)
     for part in options.only:
-        if part != "redis" or options.cgroup:
-            parts[part](traffic)
+        keep_in_memory(traffic.store.paths.memory, 1)
+        parts[part](traffic)

@@ -9,6 +9,7 @@ from training.data.division import Retrain
 from training.data.prepare import Prepared
 from training.data.rows import Rows
 from training.evaluate.calibration import ScoredRows, calibrate, lasting_shift
+from training.evaluate.stopped_feed import level_without_counters
 from training.fit.strategies.adaptation import Fitted
 from training.fit.strategies.distillation import Teacher
 
@@ -37,13 +38,12 @@ def assess(
         return model.logits(rows), rows.outcomes
 
     sample = data.train.sample(_TRAINING_SAMPLE_ROWS)
-    final = {name: (fitted.model.logits(rows), found) for name, (rows, found) in data.held.items()}
-    held = final["valid"]
+    held = valid = fitted.model.logits(data.valid), data.held["valid"][1]
     has_learned_valid = fitted.stand_in is not fitted.model
     if has_learned_valid:
         held = fitted.stand_in.logits(data.valid), held[1]
     recent_rows = fitted.like_next_log or data.recent
-    recent = scored(fitted.model, recent_rows) if recent_rows else final["valid"]
+    recent = scored(fitted.model, recent_rows) if recent_rows else valid
     calibration = calibrate(
         held, recent, scored(fitted.model, sample), negative_rate, *_from_lineage(retrain)
     )
@@ -51,6 +51,13 @@ def assess(
     profiles = retrain.profiles if retrain and retrain.parent else []
     shift = lasting_shift([each.bias for each in profiles if each.bias is not None])
     calibration.shift += shift
+    final = {}
+    if data.schema.live:
+        level_without_counters(fitted.model, data.schema, sample, calibration)
+    else:
+        final["valid"] = valid
+    for name, (rows, found) in data.held.items():
+        final[name] = final.get(name) or (fitted.model.logits(rows), found)
     scores = {name: to_probabilities(logits, calibration) for name, (logits, _) in final.items()}
     if has_learned_valid:
         own = calibrate(held, held, scored(fitted.stand_in, sample), negative_rate)
