@@ -55,7 +55,8 @@ def test_a_kill_at_any_step_of_publishing_or_activating(store, records):
 
 
 def test_a_server_killed_between_preparing_and_committing(store, records):
-    with Server(store.root) as doomed, Server(store.root) as stalled:
+    # The last is killed first. If the stalled one died before it, it would rightly commit.
+    with Server(store.root) as stalled, Server(store.root) as doomed:
         doomed.wait_for_workers(2)
         stalled.process.send_signal(signal.SIGSTOP)
         with pytest.raises(Exception, match="timed out"):

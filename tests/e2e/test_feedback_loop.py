@@ -62,7 +62,7 @@ def test_labels_are_right_in_any_order_on_any_replica_and_after_a_kill(store, re
     assert not files.requests_files() + files.closed_files()
     assert sum(map(len, read_joined(files))) == 4
     prune_log(files, settings, time.time() + 31 * 86400)
-    assert not [path for path in files.log.rglob("*") if path.is_file()]
+    assert [path for path in files.log.rglob("*") if path.is_file()] == [files.append_lock]
 
 
 def test_the_loop_from_drift_to_a_scheduled_retrain(store):

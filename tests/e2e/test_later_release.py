@@ -22,6 +22,7 @@ NOT_RECORDS = {
     "checksums",
     "columns",
     "training_only",
+    "table_times",
     "metrics",
     "importance",
     "network",
