@@ -45,12 +45,18 @@ class Entries(NamedTuple):
     shares: np.ndarray
 
 
+def _bytes_in(column: pa.Array) -> memoryview:
+    size = np.frombuffer(column.buffers()[1], np.int64, len(column) + 1)[-1]
+    return memoryview(column.buffers()[2] or b"")[:size]
+
+
 def _checksum(batch: pa.RecordBatch) -> bytes:
-    """Of the bodies and the scores, in which a changed byte would pass for another value."""
-    digest = xxhash.xxh3_64(batch["probabilities"].values.to_numpy())
-    for column in (batch[name] for name in ("body", "served") if name in batch.schema.names):
-        size = np.frombuffer(column.buffers()[1], np.int64, len(column) + 1)[-1]
-        digest.update(memoryview(column.buffers()[2] or b"")[:size])
+    """Of the columns in which a changed byte would pass for another value. Logs on disk fix the
+    order, so a new column goes last."""
+    digest = xxhash.xxh3_64(_bytes_in(batch["body"]))
+    digest.update(batch["probabilities"].values.to_numpy())
+    if "served" in batch.schema.names:
+        digest.update(_bytes_in(batch["served"]))
     return digest.hexdigest().encode()
 
 
