@@ -110,7 +110,7 @@ def describe_counts(counts: Counts) -> dict[str, Any]:
     counters = (each for each in counts.feed.counters.values() if each.by)
     return {
         "counters": [{"by": each.by, "recent_clicks": each.is_list} for each in counters],
-        "entries": sum(run.size + run.clicks.size for run in counts.runs),
+        "entries": counts.entries,
         "events_reach": moment(clock_of(counts.runs)),
         "earliest_record": moment(
             counts.horizon and counts.horizon + math.ceil(counts.feed.live.delay)

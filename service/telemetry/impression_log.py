@@ -25,6 +25,7 @@ from model_store.feedback.request_ids import TICKS_A_SECOND
 from model_store.feedback.roles import SERVED_ROLES, ScoreRole
 from model_store.feedback.settings import LoopSettings, read_window
 from model_store.registry.paths import Span, StorePaths
+from service.settings import MEGABYTE
 from service.telemetry.log_sampling import LogSampler
 from service.telemetry.tally import Tally
 
@@ -70,7 +71,7 @@ class ImpressionLog(threading.Thread):
         self, paths: StorePaths, settings: LoopSettings, tally: Tally, failures: Failures
     ) -> None:
         super().__init__(name="impressions", daemon=True)
-        self.sampler = LogSampler(paths, settings.log_max_mb * 2**20)
+        self.sampler = LogSampler(paths, settings.log_max_mb * MEGABYTE)
         self._other_keys = None
         if settings.log_keys is not None:
             self._other_keys = set(map(fold_name, settings.log_keys.split(","))) - {"none"}

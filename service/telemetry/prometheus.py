@@ -133,7 +133,7 @@ class MetricsPage(Collector):
         rows = [((table.manifest.key,), table.size) for table in self.memory.tables]
         yield _gauge("table_rows", "Rows in each stored table", ["table"], rows)
         counts, feed = self.memory.counters.current, self.feed
-        entries = [((), sum(run.size + run.clicks.size for run in counts.runs))] if counts else []
+        entries = [((), counts.entries)] if counts else []
         yield _gauge("counter_entries", "Entries that the counters hold", [], entries)
         text = "Whether the active version scores without its counters"
         yield _gauge("feed_stopped", text, [], [((), feed.state == "stopped")] if feed else [])

@@ -198,9 +198,8 @@ def arrange(
     if reading.recipe.live or schema.recalls:
         schema.user = find_user(schema, roles, reading)
         for role in roles:
-            role.notes += (
-                ["the user"] if fold_name(role.name) == fold_name(schema.user or "") else []
-            )
+            if fold_name(role.name) == fold_name(schema.user or ""):
+                role.notes.append("the user")
     return Arranged(log, schema, roles, tables)
 
 

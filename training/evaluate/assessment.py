@@ -51,13 +51,13 @@ def assess(
     profiles = retrain.profiles if retrain and retrain.parent else []
     shift = lasting_shift([each.bias for each in profiles if each.bias is not None])
     calibration.shift += shift
-    final = {}
     if data.schema.live:
         level_without_counters(fitted.model, data.schema, sample, calibration)
-    else:
-        final["valid"] = valid
-    for name, (rows, found) in data.held.items():
-        final[name] = final.get(name) or (fitted.model.logits(rows), found)
+        valid = fitted.model.logits(data.valid), valid[1]
+    final = {
+        name: valid if name == "valid" else (fitted.model.logits(rows), found)
+        for name, (rows, found) in data.held.items()
+    }
     scores = {name: to_probabilities(logits, calibration) for name, (logits, _) in final.items()}
     if has_learned_valid:
         own = calibrate(held, held, scored(fitted.stand_in, sample), negative_rate)

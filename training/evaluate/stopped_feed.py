@@ -29,7 +29,7 @@ def level_without_counters(
     def level(rows: Rows) -> float:
         return logit(float(to_probabilities(model.logits(rows), calibration).mean()))
 
-    wanted, stopped = level(rows), without_counters(rows, schema, slice(None))
+    wanted, stopped = level(rows), without_counters(rows, schema)
     vectors = model.embed_rows(stopped.take(slice(_SLOPE_ROWS))).requires_grad_()
     (slopes,) = torch.autograd.grad(model.network.eval()(vectors).mean(), vectors)
     slope = slopes.sum(0)[fields] * calibration.scale

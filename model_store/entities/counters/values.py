@@ -50,6 +50,10 @@ class Counts:
     # Whether any event came through the feed, and not from a log
     is_fed: bool = False
 
+    @property
+    def entries(self) -> int:
+        return sum(run.size + run.clicks.size for run in self.runs)
+
 
 class Values(NamedTuple):
     numbers: FloatMatrix  # (records, number fields)
