@@ -31,6 +31,7 @@ class Batcher:
         self._scored_at_once = 0
         self._waiting_turn: asyncio.Task[None] | None = None  # The loop holds tasks only weakly.
         self.waiting_records = 0
+        self.light_records = 0  # Those of them that are no slice of a heavy request
         self.last_finished = 0.0
 
     async def score(self, version: LoadedVersion, role: ScoreRole, part: Part | Slice) -> Scores:
@@ -45,6 +46,8 @@ class Batcher:
         scores: asyncio.Future[Scores] = self._loop.create_future()
         self._queue.append(Work(version, role, part, scores, perf_counter()))
         self.waiting_records += part.size
+        if type(part) is not Slice:
+            self.light_records += part.size
         return await scores
 
     @cached_property
@@ -67,21 +70,25 @@ class Batcher:
             records += sum([work.part.size for work in batch])
             size += sum([work.part.bytes for work in batch])
         if any(batch[0].asks_redis for batch in batches):
-            self._waiting_turn = self._loop.create_task(self._answer_with_redis(batches, records))
+            self._waiting_turn = self._loop.create_task(self._answer_with_redis(batches))
             return
         for batch in batches:
             self._answer(batch)
-        self._end_turn(records)
+        self._end_turn(batches)
 
-    async def _answer_with_redis(self, batches: list[Batch], records: int) -> None:
+    async def _answer_with_redis(self, batches: list[Batch]) -> None:
         try:
             for batch in batches:
                 self._answer(batch, await prefetch(batch))
         finally:
-            self._end_turn(records)
+            self._end_turn(batches)
 
-    def _end_turn(self, records: int) -> None:
-        self.waiting_records -= records
+    def _end_turn(self, batches: list[Batch]) -> None:
+        for batch in batches:
+            records = sum([work.part.size for work in batch])
+            self.waiting_records -= records
+            if type(batch[0].part) is not Slice:
+                self.light_records -= records
         self.last_finished = perf_counter()
         self._turn_is_scheduled = False
         if self._queue:

@@ -46,7 +46,7 @@ class Engine:
 
     def admit(self) -> ServedVersions:
         """The versions for a new request, unless the worker is overloaded or not ready."""
-        if self._batcher.waiting_records >= self._settings.max_queue:
+        if self._batcher.light_records >= self._settings.max_queue:
             raise Overloaded(_TOO_MANY)
         return self._watcher.require_served()
 

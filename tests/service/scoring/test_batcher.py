@@ -5,6 +5,7 @@ from harness.server import Server
 from model_store.common.errors import Overloaded
 from model_store.features.requests.parts import RowsPart
 from service.scoring.batcher import Batcher
+from service.scoring.loaded_version import Slice
 from tests.helpers import request_bytes, send_at_once
 
 
@@ -57,3 +58,17 @@ def test_heavy_requests_count_whole_and_crowd_out_no_light_one(store, records):
         replies = send_at_once(server, [request_bytes(records)] * 4 + [request_bytes(records[:1])])
     assert sorted(reply[9:12] for reply in replies[:4]) == [b"200"] * 2 + [b"503"] * 2
     assert replies[4][9:12] == b"200"
+
+
+def test_a_waiting_slice_takes_no_room_from_light_requests():
+    async def play():
+        batcher = Batcher()
+        parts = [RowsPart(None, 1, 0, 1, (), []), Slice(None, 128, 500, None, 0.0)]
+        parts.append(RowsPart(None, 2, 0, 1, (), []))
+        work = [asyncio.create_task(batcher.score(Fragile(), "active", part)) for part in parts]
+        await asyncio.sleep(0)
+        waiting = batcher.waiting_records, batcher.light_records
+        await asyncio.gather(*work)
+        return waiting, (batcher.waiting_records, batcher.light_records)
+
+    assert asyncio.run(play()) == ((130, 2), (0, 0))
