@@ -16,7 +16,7 @@ fi
 find . -name '*.py' -exec touch -d @1700000000 {} +
 # Importing compiles the bytecode and the kernels that a start needs, for any CPU.
 env -u PYTHONDONTWRITEBYTECODE NUMBA_CACHE_DIR=/opt/venv/kernels NUMBA_CPU_NAME=generic python -c "
-import ctrserve.cli, service.app, service.server, service.scoring.redis_tier, service.connections
+import ctrserve.cli, service.app, service.server, service.scoring.redis_tier, service.connections.limits
 import training.feedback.monitor, training.forgetting.forget, training.table_upload
 from ctrserve.options import can_train
 if can_train():

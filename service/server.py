@@ -140,7 +140,7 @@ def serve(settings: Settings, device: Device, chores: Chores) -> None:
             port=settings.port,
             workers=settings.workers,
             loop="uvloop",
-            http="service.connections:Connection",
+            http="service.connections.limits:Connection",
             ws="none",
             lifespan="on",
             log_config=None,

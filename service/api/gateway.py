@@ -65,7 +65,7 @@ class Gateway:
     def __init__(
         self,
         api: ASGIApp,
-        predict: Callable[[Scope, Headers, bytes], Awaitable[Reply]],
+        predict: Callable[[bytes, Headers, bytes], Awaitable[Reply]],
         settings: Settings,
         tally: Tally,
     ) -> None:
@@ -123,10 +123,36 @@ class Gateway:
         if message.get("more_body") or len(body) > limit:
             body = await self._read_rest(message, receive, limit, held)
         held.is_whole = True
-        if (packing := headers.get(b"content-encoding")) and body:
-            body = await aside(unpack, body, packing, limit)
-            self._hold(held, len(body), limit)
+        if packing := headers.get(b"content-encoding"):
+            body = await self._unpack(body, packing, limit, held)
         return body
+
+    async def _unpack(self, body: bytes, packing: bytes, limit: int, held: _Held) -> bytes:
+        body = body and await aside(unpack, body, packing, limit)
+        self._hold(held, len(body), limit)
+        return body
+
+    async def score(self, query: bytes, headers: Headers, body: bytes) -> tuple[int, Reply]:
+        """POST /predict, with its body in hand."""
+        started = perf_counter()
+        held = _Held()
+        try:
+            if self._settings.api_key:
+                self._authorise("/predict", headers)
+            _check_size(len(body), self._max_body)
+            if packing := headers.get(b"content-encoding"):
+                body = await self._unpack(body, packing, self._max_body, held)
+            status, reply = 200, await self._predict(query, headers, body)
+        except Exception as error:
+            status, reply = _reply_to(error)
+        finally:
+            self._bytes_in_hand -= held.size
+        self._count("/predict", status, started)
+        return status, reply
+
+    def _count(self, route: str, status: int, started: float) -> None:
+        self._tally.counters["requests", route, str(status)] += 1
+        self._tally.latency[route].observe(perf_counter() - started)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -138,25 +164,19 @@ class Gateway:
         status, reply = 200, None
         held = _Held()
         try:
-            if not scoring or self._settings.api_key:
-                self._authorise(path, headers)
+            self._authorise(path, headers)
             body = None
             if scoring or not _is_upload(path, scope["method"]):
                 body = await self._read_body(path, headers, receive, held)
             if scoring:
-                reply = await self._predict(scope, headers, body or b"")
+                reply = await self._predict(scope["query_string"], headers, body or b"")
             else:
                 status = await self._through_api(scope, body, receive, send)
-        except UserError as error:
-            status, reply = error_reply(error.status, error.code, str(error))
+        except Exception as error:
+            status, reply = _reply_to(error)
             is_early = isinstance(error, Unauthorized | TooLarge) and not held.is_whole
             if is_early and headers.get(b"connection") == b"close" and b"expect" not in headers:
                 await _discard_body(receive)
-        except Exception as error:
-            log_failure("request failed", error)
-            status, reply = error_reply(
-                500, "internal", "An internal error; the log has its trace."
-            )
             if scope.get("replied"):
                 reply = None
         finally:
@@ -164,8 +184,7 @@ class Gateway:
         if reply:
             await send_reply(send, status, reply)
         route = "/predict" if scoring else getattr(scope.get("route"), "path", "other")
-        self._tally.counters["requests", route, str(status)] += 1
-        self._tally.latency[route].observe(perf_counter() - started)
+        self._count(route, status, started)
         return None
 
     async def _through_api(
@@ -182,6 +201,13 @@ class Gateway:
 
         await self._api(scope, replay, watch)
         return int(scope.get("replied", 499))
+
+
+def _reply_to(error: Exception) -> tuple[int, Reply]:
+    if isinstance(error, UserError):
+        return error_reply(error.status, error.code, str(error))
+    log_failure("request failed", error)
+    return error_reply(500, "internal", "An internal error; the log has its trace.")
 
 
 async def _discard_body(receive: Receive) -> None:

@@ -7,7 +7,6 @@ from urllib.parse import parse_qs
 import msgspec
 from fastapi import APIRouter, Request, Response
 from pydantic import BaseModel, Field
-from starlette.types import Scope
 
 from model_store.common.data_models import Strict
 from model_store.common.errors import UserError
@@ -48,8 +47,8 @@ OPENAPI_BODY = {
 }
 
 
-def _top_k(scope: Scope) -> int | None:
-    text = parse_qs(scope["query_string"][:1024].decode("latin-1")).get("top_k", [""])[0]
+def _top_k(query: bytes) -> int | None:
+    text = parse_qs(query[:1024].decode("latin-1")).get("top_k", [""])[0]
     try:
         top_k: int | None = msgspec.convert(text or None, TopK, strict=False)
     except msgspec.ValidationError:
@@ -72,14 +71,12 @@ async def payload_of(headers: Headers, body: bytes) -> Payload:
     return JsonPayload(body)
 
 
-async def predict(engine: Engine, scope: Scope, headers: Headers, body: bytes) -> Reply:
+async def predict(engine: Engine, query: bytes, headers: Headers, body: bytes) -> Reply:
     arrow_in = headers.get(b"content-type", b"").startswith(ARROW)
     accepted = headers.get(b"accept", b"")
     arrow_out = ARROW in accepted or (arrow_in and JSON not in accepted)
     payload = await payload_of(headers, body) if arrow_in else JsonPayload(body)
-    scored, positions = await engine.score(
-        payload, _top_k(scope) if scope["query_string"] else None
-    )
+    scored, positions = await engine.score(payload, _top_k(query) if query else None)
     names = {"version": scored.version, "request_id": scored.request_id}
     if scored.recalled and (cause := scored.lacking_counters):
         names["counters"] = cause
@@ -106,7 +103,8 @@ def routes(engine: Engine) -> APIRouter:
     async def predict_route(request: Request) -> Response:
         """Click probabilities, in the records' order. Also takes and returns Arrow IPC."""
         headers = dict(request.headers.raw)
-        kind, reply, _ = await predict(engine, request.scope, headers, await request.body())
+        query = request.scope["query_string"]
+        kind, reply, _ = await predict(engine, query, headers, await request.body())
         return Response(reply, media_type=kind.decode())
 
     return router

@@ -3,15 +3,15 @@
 import asyncio
 
 import httptools
-from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from service.api.replies import error_reply
+from service.connections.direct import DirectScoring
 
 MAX_HEAD_BYTES = 64 << 10
 HEAD_SECONDS = 10
 
 
-class Connection(HttpToolsProtocol):
+class Connection(DirectScoring):
     _head_bytes = 0  # Since the last end of headers or piece of a body
     _is_in_body = False
     _head_timer: asyncio.TimerHandle | None = None
@@ -51,6 +51,8 @@ class Connection(HttpToolsProtocol):
         self._head_bytes += len(data)
         try:
             self.parser.feed_data(data)
+            if self.held_body is not None:
+                self.hand_over()
         except httptools.HttpParserUpgrade as upgrade:
             self._decline_upgrade(bytes(data[upgrade.args[0] :]))
         except httptools.HttpParserError:
@@ -100,7 +102,4 @@ class Connection(HttpToolsProtocol):
 
     def _refuse(self, status: int, code: str, message: str) -> None:
         if not self.transport.is_closing():
-            kind, body, _ = error_reply(status, code, message)[1]
-            head = b"content-type: %b\r\ncontent-length: %d\r\n" % (kind, len(body))
-            self.transport.write(STATUS_LINE[status] + head + b"connection: close\r\n\r\n" + body)
-            self.transport.close()
+            self.write_reply(*error_reply(status, code, message), keep_alive=False)
