@@ -37,7 +37,7 @@ def _refuse_unknown_variables() -> None:
             raise UserError(f"{name} is not a setting; the nearest is {nearest(name, known)}.")
 
 
-def main() -> None:
+def run() -> None:
     try:
         _refuse_unknown_variables()
         commands()

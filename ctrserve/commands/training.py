@@ -11,6 +11,7 @@ from ctrserve.options import option
 from ctrserve.output import format_comparison, format_metrics
 from model_store.common.errors import UserError
 from model_store.common.input_files import find_files
+from model_store.common.processes import quick_imports
 from model_store.recipe import ModelName, Recipe, Refine, read_recipe
 from model_store.registry.store import Store
 from model_store.registry.summaries import local_names
@@ -108,7 +109,8 @@ def train(
 ) -> None:
     """Train on click logs and publish a version."""
     inputs = _training_inputs(data, valid, test, store, given)
-    from training.pipeline import train_and_publish
+    with quick_imports():
+        from training.pipeline import train_and_publish
 
     published = train_and_publish(inputs, store, device)
     if published is None:  # Under torchrun, only the first process publishes.

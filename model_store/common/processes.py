@@ -1,5 +1,6 @@
-"""Child processes that do not outlive the one that started them."""
+"""Processes that start quickly, and do not outlive the one that started them."""
 
+import gc
 import multiprocessing
 import os
 import signal
@@ -11,6 +12,17 @@ from multiprocessing.process import BaseProcess
 from typing import Any
 
 _RESTART_SECONDS = 2.0
+
+
+@contextmanager
+def quick_imports() -> Iterator[None]:
+    """Imports make many objects and no garbage, so the collector skips them, now and later."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def exit_with_parent(parent: int, how: signal.Signals = signal.SIGTERM) -> None:

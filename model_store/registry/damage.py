@@ -5,12 +5,9 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-import structlog
 from pydantic import ValidationError
 
 from model_store.registry.paths import StorePaths
-
-_log = structlog.get_logger()
 
 
 def damaged_path(paths: StorePaths, path: Path, detail: str = "") -> Path:
@@ -21,9 +18,12 @@ def damaged_path(paths: StorePaths, path: Path, detail: str = "") -> Path:
 
 
 def move_aside(paths: StorePaths, path: Path, cause: str) -> None:
+    import structlog  # Slow to import, and most commands log nothing else
+
     with suppress(OSError):  # Another process was first, or the store is read-only.
         kept = path.rename(damaged_path(paths, path))
-        _log.error("set a damaged file aside", file=str(path), kept=str(kept), cause=cause)
+        log = structlog.get_logger()
+        log.error("set a damaged file aside", file=str(path), kept=str(kept), cause=cause)
 
 
 @contextmanager

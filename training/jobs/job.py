@@ -7,6 +7,7 @@ from pathlib import Path
 from model_store.bundle.reader import Bundle
 from model_store.bundle.verdict import Verdict, standing
 from model_store.common.errors import BadBundle, NotReady, UserError
+from model_store.common.processes import quick_imports
 from model_store.entities.memory import Memory
 from model_store.recipe import Recipe, unknown_settings
 from model_store.registry.jobs import Finding, JobProgress, Jobs, RetrainRequest
@@ -107,8 +108,9 @@ class _Retraining:
             return
 
         # Only now, so that a held log never waits for PyTorch to load.
-        from training.common.machine import set_up_torch
-        from training.pipeline import build_bundle
+        with quick_imports():
+            from training.common.machine import set_up_torch
+            from training.pipeline import build_bundle
 
         retrain = plan.retrain if plan else None
         trained = build_bundle(

@@ -12,7 +12,7 @@ import structlog
 
 from model_store.common.failures import Failures
 from model_store.common.files import locked
-from model_store.common.processes import start_child
+from model_store.common.processes import quick_imports, start_child
 from model_store.registry.jobs import WORKERS_LOCK, Jobs
 from model_store.registry.paths import created
 from model_store.registry.retention import Retention, prune
@@ -33,7 +33,8 @@ def _job_process(store: Store, job_id: str, data_dir: Path | None, device: str) 
     with store.paths.job_log(job_id).open("a") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
-    from training.jobs.job import run_job
+    with quick_imports():
+        from training.jobs.job import run_job
 
     run_job(store, job_id, data_dir, device)
 
