@@ -42,9 +42,12 @@ def _run_child(parent: int, target: Callable[..., object], arguments: tuple[Any,
     target(*arguments)
 
 
-def start_child(target: Callable[..., object], *arguments: Any) -> BaseProcess:
-    context = multiprocessing.get_context("spawn")
-    process = context.Process(target=_run_child, args=(os.getpid(), target, arguments))
+def start_child(
+    target: Callable[..., object], *arguments: Any, method: str = "spawn"
+) -> BaseProcess:
+    """`method` is multiprocessing's start method."""
+    context: Any = multiprocessing.get_context(method)
+    process: BaseProcess = context.Process(target=_run_child, args=(os.getpid(), target, arguments))
     process.start()
     return process
 

@@ -7,13 +7,13 @@ from pathlib import Path
 from model_store.bundle.reader import Bundle
 from model_store.bundle.verdict import Verdict, standing
 from model_store.common.errors import BadBundle, NotReady, UserError
-from model_store.common.processes import quick_imports
 from model_store.entities.memory import Memory
 from model_store.recipe import Recipe, unknown_settings
 from model_store.registry.jobs import Finding, JobProgress, Jobs, RetrainRequest
 from model_store.registry.rollout import Rollout
 from model_store.registry.store import Store
 from model_store.scoring.scorer import Scorer
+from training.common.machine import set_up_torch
 from training.common.progress import Progress
 from training.data.intake import Intake, read_intake
 from training.data.memory.for_versions import supply_fields
@@ -24,6 +24,7 @@ from training.history.suspects import set_aside
 from training.jobs.planning import Plan, Planner
 from training.jobs.request import inputs_for, recipe_for
 from training.jobs.start import find_start
+from training.pipeline import build_bundle
 
 
 class _JobProgress(Progress):
@@ -106,11 +107,6 @@ class _Retraining:
         if plan and plan.check.findings and not request.accept:
             self._hold_log(plan, intake)
             return
-
-        # Only now, so that a held log never waits for PyTorch to load.
-        with quick_imports():
-            from training.common.machine import set_up_torch
-            from training.pipeline import build_bundle
 
         retrain = plan.retrain if plan else None
         trained = build_bundle(

@@ -4,7 +4,10 @@ import os
 import signal
 import sys
 import time
+from contextlib import suppress
 from datetime import UTC, datetime
+from functools import cache
+from importlib import import_module
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 
@@ -21,6 +24,8 @@ from training.common.allocators import return_freed_memory
 
 # Beside a serving worker that wants a whole core, a job gets about a sixth of it.
 JOB_NICENESS = 7
+# On macOS, the system's libraries do not survive a fork.
+_START_METHOD = "fork" if sys.platform == "linux" else "spawn"
 _POLL_SECONDS = 0.2
 _RETRY_SECONDS = 5
 _PRUNE_SECONDS = 600
@@ -28,13 +33,13 @@ _log = structlog.get_logger()
 
 
 def _job_process(store: Store, job_id: str, data_dir: Path | None, device: str) -> None:
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
     return_freed_memory()
     os.nice(JOB_NICENESS)
     with store.paths.job_log(job_id).open("a") as log:
         for stream in (sys.stdout, sys.stderr):
             os.dup2(log.fileno(), stream.fileno())
-    with quick_imports():
-        from training.jobs.job import run_job
+    from training.jobs.job import run_job
 
     run_job(store, job_id, data_dir, device)
 
@@ -47,7 +52,17 @@ def _cause_of_death(process: BaseProcess) -> str:
     return f"The training process was killed by {signal.Signals(-code).name}{memory}."
 
 
+@cache
+def _load_training_code() -> None:
+    """Jobs are forked, so only the first waits for this, and an unused worker stays small."""
+    return_freed_memory()
+    # The job meets the same failure, and puts it in its log.
+    with suppress(Exception), quick_imports():
+        import_module("training.jobs.job")
+
+
 def _run(jobs: Jobs, job_id: str, data_dir: Path | None, device: str) -> None:
+    _load_training_code()
     with locked(jobs.store.paths.job_lease(job_id)):
         with jobs.editing(job_id) as job:
             if job.state != "queued":
@@ -55,7 +70,9 @@ def _run(jobs: Jobs, job_id: str, data_dir: Path | None, device: str) -> None:
             job.state = "running"
             job.started = datetime.now(UTC)
         _log.info("job started", job=job_id)
-        process = start_child(_job_process, jobs.store, job_id, data_dir, device)
+        process = start_child(
+            _job_process, jobs.store, job_id, data_dir, device, method=_START_METHOD
+        )
         try:
             while process.is_alive() and jobs.get(job_id).state != "cancelled":
                 process.join(_POLL_SECONDS)
