@@ -44,3 +44,9 @@ def test_serving_and_scoring_need_no_torch(store, log, tmp_path, records):
     assert scored.stdout.startswith("probability\n0.")
     assert trained.returncode == 2
     assert "`train` extra" in trained.stderr
+
+
+def test_arrow_is_loaded_only_by_what_reads_it():
+    """It takes memory in each worker, and training chooses its allocator before it loads."""
+    code = "import sys, ctrserve.cli, service.app; sys.exit('pyarrow' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0

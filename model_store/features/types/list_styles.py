@@ -1,7 +1,6 @@
 """Whether a column holds lists, and how it writes them."""
 
-from functools import lru_cache
-from typing import TYPE_CHECKING, get_args
+from typing import Protocol, get_args
 
 import numpy as np
 import pyarrow as pa
@@ -11,18 +10,28 @@ from model_store.features.cells.items import Syntax
 from model_store.features.cells.printed_lists import Brackets
 from model_store.features.cells.values import ARRAY_MARK
 
-if TYPE_CHECKING:
-    from model_store.features.types.sample import Sample
-
 _QUOTED = "'[^']*'|" + '"[^"]*"'
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+
+
+class Texts(Protocol):
+    """What is needed of a `Sample`."""
+
+    texts: pa.Array
+
+    @property
+    def filled(self) -> np.ndarray: ...
+
+    def matching(self, pattern: str) -> np.ndarray: ...
+
+    def share(self, chosen: np.ndarray) -> float: ...
 
 
 def _is_most(flags: pa.Array, share: float) -> bool:
     return bool((pc.mean(flags).as_py() or 0) > share)
 
 
-def _bracketed_syntax(sample: "Sample") -> Syntax | None:
+def _bracketed_syntax(sample: Texts) -> Syntax | None:
     for brackets in get_args(Brackets):
         if sample.share(sample.matching(rf"(?s)^\{brackets[0]}.*\{brackets[1]}$")) <= 0.9:
             continue
@@ -47,7 +56,7 @@ def _words_are_items(lists: pa.Array, items: pa.Array) -> bool:
     return combine_freely and _is_most(pc.is_in(firsts, seconds), 0.8)
 
 
-def _are_codes_among_singles(sample: "Sample") -> bool:
+def _are_codes_among_singles(sample: Texts) -> bool:
     """Such as `39,43` in a column that mostly has one code, unless they end as prices do."""
     singles, several = sample.matching(r"^\d+$"), sample.matching(r"^\d+(,[1-9]\d*|,0)+$")
     if sample.share(singles | several) < 0.999 or sample.share(singles) < 0.5:
@@ -57,7 +66,7 @@ def _are_codes_among_singles(sample: "Sample") -> bool:
     )
 
 
-def _parts_items(sample: "Sample", delimiter: str) -> bool:
+def _parts_items(sample: Texts, delimiter: str) -> bool:
     """Whether, cut there, rows differ in length and share their items, or are vectors."""
     share = sample.share(np.asarray(pc.match_substring(sample.texts, delimiter)))
     if not share:
@@ -81,8 +90,7 @@ def _parts_items(sample: "Sample", delimiter: str) -> bool:
     return (varied and not ordinary and not prose) or (reused and not (ordinary and prose))
 
 
-@lru_cache(maxsize=1)  # Each type asks in turn.
-def find_syntax(sample: "Sample") -> Syntax | None:
+def find_syntax(sample: Texts) -> Syntax | None:
     """None unless it holds lists."""
     if sample.matching(f"^{chr(ARRAY_MARK)}").any():
         return Syntax()

@@ -20,7 +20,6 @@ from model_store.features.cells.values import (
 from model_store.features.cells.written_keys import read_keys
 from model_store.features.index import find_rows
 from model_store.features.types.base import LARGEST_SLOT_WEIGHT, MAX_ITEMS, Column, Guess, Place
-from model_store.features.types.list_styles import find_syntax
 from model_store.features.types.sequence import SequenceField
 
 if TYPE_CHECKING:
@@ -38,7 +37,7 @@ class ListField(SequenceField):
 
     @classmethod
     def infer(cls, sample: "Sample") -> Guess | None:
-        if not find_syntax(sample):
+        if not sample.list_syntax:
             return None
         return cls.guess(Column(type="list", weighted=sample.has_item_weights), sample)
 

@@ -24,7 +24,6 @@ from model_store.features.cells.values import AS_NUMBER, KNOWN, MISSING, NOT_A_N
 from model_store.features.types.base import Column, EncodingStep, Field, Guess, Place
 from model_store.features.types.category import guess_category
 from model_store.features.types.integers import judge_by_name, judge_by_values
-from model_store.features.types.list_styles import find_syntax
 
 if TYPE_CHECKING:
     from model_store.features.types.sample import Sample
@@ -154,9 +153,9 @@ class NumberField(KnottedField):
         known, strays = status == KNOWN, status == NOT_A_NUMBER
         if strays.any() and sample.share(known | sample.matching(_DRESSED_NUMBER)) > 0.99:
             are_prices = sample.matching(r",\d\d$").any() and sample.share(known) < 0.5
-            is_list = find_syntax(sample) and not are_prices
+            is_list = sample.list_syntax and not are_prices
             return None if is_list else Guess(Column(type="number"), "numbers")
-        if (status > MISSING).any() and find_syntax(sample):
+        if (status > MISSING).any() and sample.list_syntax:
             return None
         words = strays.sum()
         few_words = words <= 3 and sample.share(strays) < 0.5 and known.sum() > 3 * words

@@ -18,6 +18,7 @@ from model_store.features.cells.values import (
     Cells,
     Readings,
 )
+from model_store.features.types.list_styles import find_syntax
 
 _SPLIT_ITEMS = 500_000
 USUAL_MARKERS = ["\\N", "NULL", "null", "NaN", "nan", "<NA>", "#N/A"]
@@ -47,7 +48,6 @@ class Sample:
     labels: Doubles
     # The file's format writes list items as `id:weight`.
     has_item_weights: bool = False
-
     # The markers of a gap that it has, beside the usual ones. Both are empty in `texts`.
     markers: list[str] = field(default_factory=list)
 
@@ -108,6 +108,10 @@ class Sample:
         return float(
             self.counts[chosen & self.filled].sum() / max(self.counts[self.filled].sum(), 1)
         )
+
+    @cached_property
+    def list_syntax(self) -> Syntax | None:
+        return find_syntax(self)
 
     def items(self, syntax: Syntax, length: int) -> Items:
         return split_items(self.some_filled(_SPLIT_ITEMS // length), syntax, length)

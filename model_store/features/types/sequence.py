@@ -10,7 +10,6 @@ from model_store.common.errors import UserError, quoted
 from model_store.features.cells.items import Items, Syntax, split_items
 from model_store.features.cells.values import AS_SEQUENCE, KNOWN, MISSING, Cells
 from model_store.features.types.base import Column, Encoding, EncodingStep, Field, Guess, Place
-from model_store.features.types.list_styles import find_syntax
 
 if TYPE_CHECKING:
     from model_store.features.types.sample import Sample
@@ -27,7 +26,7 @@ class SequenceField(Field):
 
     @classmethod
     def complete(cls, column: Column, sample: "Sample") -> Column:
-        found = find_syntax(sample) or Syntax(sample.likeliest_delimiter)
+        found = sample.list_syntax or Syntax(sample.likeliest_delimiter)
         syntax = Syntax(
             column.delimiter or found.delimiter,
             column.brackets or found.brackets,

@@ -8,7 +8,6 @@ import numpy as np
 from model_store.common.compiled import Bytes, FloatMatrix, IdMatrix, KeyMatrix
 from model_store.features.cells.values import AS_NUMBER, KNOWN, MISSING, NOT_A_VECTOR, Cells
 from model_store.features.types.base import LARGEST_SLOT_WEIGHT, MAX_ITEMS, Column, Guess, Place
-from model_store.features.types.list_styles import find_syntax
 from model_store.features.types.sequence import SequenceField
 
 if TYPE_CHECKING:
@@ -30,7 +29,7 @@ class VectorField(SequenceField):
     @classmethod
     def infer(cls, sample: "Sample") -> Guess | None:
         """Sequences of one length that hold fractions, or that say yes or no at each place."""
-        if not (syntax := find_syntax(sample)):
+        if not (syntax := sample.list_syntax):
             return None
         counts = sample.item_counts(syntax)
         length = cls.default_length(sample, counts)
