@@ -13,6 +13,7 @@ import torch
 from model_store.bundle.details import Details
 from model_store.bundle.manifest import FORMAT, FORMAT_WITH_MEMORY, Manifest
 from model_store.bundle.reader import Bundle
+from model_store.common.compiled import Doubles
 from model_store.common.errors import UserError
 from model_store.entities.memory import Memory
 from model_store.recipe import Recipe
@@ -136,10 +137,9 @@ def _fit(data: Prepared, recipe: Recipe, fitter: Fitter, parent: Bundle | None) 
     return fit_onward(parent, data, fitter)
 
 
-def _hint_at_counters(data: Prepared, fitted: Fitted, recipe: Recipe, progress: Progress) -> None:
+def _hint_at_counters(data: Prepared, logits: Doubles, recipe: Recipe, progress: Progress) -> None:
     intake, rows = data.intake, data.division.rows(VALID)
     if intake.times is not None and data.division.by_time and rows.any():
-        logits = fitted.validated.logits(data.valid)
         arguments = rows, intake.times[rows], logits, data.valid.outcomes, recipe.live_delay
         if hint := hint_at_counters(intake.log, data.schema, *arguments):
             progress.say(hint)
@@ -170,7 +170,7 @@ def build_bundle(
     fitted = _fit(data, recipe, fitter, parent)
     assessment = assess(fitted, data, recipe.negative_rate, retrain)
     if not (recipe.live or retrain):
-        _hint_at_counters(data, fitted, recipe, progress)
+        _hint_at_counters(data, assessment.held_logits, recipe, progress)
     data.division.lineage.lasting_shift = assessment.lasting_shift
     manifest = Manifest(
         format=FORMAT_WITH_MEMORY if data.schema.recalls else FORMAT,

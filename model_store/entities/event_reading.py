@@ -99,3 +99,8 @@ class EventReader:
         np.copyto(sent.seconds, request_times, where=~is_timed)
         self._recall.fill(encoded, sent)
         return self.feed.events(ids, sent.keys, sent.seconds, amounts, self._forgotten)
+
+
+def reader_for(feed: Feed, memory: Memory, last: EventReader | None) -> EventReader:
+    """A reader is slow to make, so the last one stays until training changes the feed."""
+    return last if last and last.feed is feed else EventReader(feed, memory)

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field
 
 from model_store.common.errors import Conflict, NotReady
 from model_store.entities.counters.events import Events, join_events
-from model_store.entities.event_reading import EventReader
+from model_store.entities.event_reading import EventReader, reader_for
 from model_store.features.requests.payload import Payload
 from service.api.predict import OPENAPI_BODY, payload_of
 from service.scoring.memory_watcher import MemoryWatcher
@@ -37,8 +37,7 @@ def routes(watcher: MemoryWatcher, tally: Tally) -> APIRouter:
         memory.refresh()  # An item that has just been added must have its attributes.
         if not (counts := memory.counters.current):
             raise Conflict("The store keeps no counters; train a version with --live.")
-        if not reader or reader.feed is not counts.feed:
-            reader = EventReader(counts.feed, memory)
+        reader = reader_for(counts.feed, memory, reader)
         return reader.read(payload)
 
     def write(pieces: list[Events]) -> list[int]:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from model_store.bundle.manifest import Calibration, Metrics
+from model_store.common.compiled import Doubles
 from model_store.scoring.scorer import to_probabilities
 from training.common.metrics import logit, reliability, summarise, variance_between
 from training.data.division import Retrain
@@ -21,6 +22,8 @@ class Assessment(NamedTuple):
     lasting_shift: float
     metrics: dict[str, Metrics]
     reliability: list[tuple[float, float]]
+    # Of the validation rows, from a model that has not learned them
+    held_logits: Doubles
 
 
 def _from_lineage(retrain: Retrain | None) -> tuple[Calibration | None, float]:
@@ -69,6 +72,5 @@ def assess(
     }
     metrics = {name: summarise(*pair) for name, pair in judged.items()}
     metrics["valid"]["estimate"] = has_learned_valid
-    return Assessment(
-        calibration, shift, metrics, reliability(*judged.get("test", judged["valid"]))
-    )
+    curve = reliability(*judged.get("test", judged["valid"]))
+    return Assessment(calibration, shift, metrics, curve, held[0])

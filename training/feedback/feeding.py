@@ -22,7 +22,7 @@ from model_store.common.errors import UserError
 from model_store.common.failures import Failures, log_failure
 from model_store.common.files import replacing, size_of
 from model_store.entities.counters.feed import Feed
-from model_store.entities.event_reading import EventReader
+from model_store.entities.event_reading import EventReader, reader_for
 from model_store.entities.memory import Memory
 from model_store.features.respelling import Nesting
 from model_store.feedback.events import Event
@@ -148,8 +148,7 @@ class Feeder:
                 yield from self._indexes[span].find(path, own)
 
     def _count(self, clicks: Clicks, feed: Feed) -> None:
-        if not self._reader or self._reader.feed is not feed:
-            self._reader = EventReader(feed, self._memory)
+        self._reader = reader_for(feed, self._memory, self._reader)
 
         def impressions() -> Iterator[_Impression]:
             for logged in self._find_requests(clicks):

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from model_store.common.errors import UserError, nearest, quoted
-from model_store.common.names import fold_name
+from model_store.common.names import fold_name, loose_name
 from model_store.features.cells.from_arrow import cells_of
 from model_store.features.cells.values import Cells
 
@@ -23,6 +23,12 @@ def column_named(name: str, columns: list[str], purpose: str, holder: object = "
             return column
     similar = quoted(nearest(name, columns) or "")
     raise UserError(f"{holder} has no column {quoted(name)} ({purpose}); the nearest is {similar}.")
+
+
+def key_named(name: str, columns: list[str], purpose: str, holder: object = "The log") -> str:
+    """Tables and logs come from different systems, so `userId` also finds `user_id`."""
+    alike = [each for each in columns if loose_name(each) == loose_name(name)]
+    return alike[0] if len(alike) == 1 else column_named(name, columns, purpose, holder)
 
 
 def matching(column: pa.Array, pattern: str) -> np.ndarray:

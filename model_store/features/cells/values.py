@@ -44,8 +44,8 @@ PROBLEMS = {
     NOT_A_NUMBER: "is not a number",
     NOT_A_BOOLEAN: "is not true or false, yes or no, 1 or 0",
     NOT_A_TIME: "is not a time; use ISO 8601",
-    AMBIGUOUS_DATE: "could have its day or its month first; use ISO 8601, or train with format = "
-    '"day-first" or "month-first" for this column',
+    AMBIGUOUS_DATE: "could have its day or its month first; use ISO 8601 or, in a log that is "
+    'trained on, give the column format = "day-first" or "month-first"',
     WRONG_UNIT: "is no likely time in the unit that the column was trained with; use that unit, or "
     "ISO 8601",
     WRONG_ORDER: "has its day and month in the other order than the column was trained with",

@@ -20,7 +20,7 @@ from training.data.log import Log
 from training.data.memory.live import require_clock
 from training.data.memory.recalling import clock_times, joined
 from training.data.memory.table_files import StagedTable, TableFile, TableReader
-from training.readers.batch import Batch
+from training.readers.batch import Batch, key_named
 from training.readers.label_names import find_label
 from training.readers.reading import Reading
 
@@ -42,8 +42,7 @@ class JoinedTables:
 
 
 def _log_column(log: Log, key: str) -> str:
-    alike = [name for name in log.columns if loose_name(name) == loose_name(key)]
-    return alike[0] if len(alike) == 1 else log.name(key, "the key of a table")
+    return key_named(key, log.columns, "the key of a table")
 
 
 def open_tables(

@@ -38,7 +38,7 @@ from model_store.registry.paths import created
 from training.data.inference.guessing import refuse_rounded_ids
 from training.data.log import Log
 from training.readers import read_batches
-from training.readers.batch import Batch, column_named
+from training.readers.batch import Batch, key_named
 from training.readers.reading import Reading
 
 _SAMPLE_ROWS = 20_000
@@ -114,8 +114,7 @@ class TableReader:
         return shared[0]
 
     def _column(self, name: str, purpose: str) -> str:
-        alike = [each for each in self.columns if loose_name(each) == loose_name(name)]
-        return alike[0] if len(alike) == 1 else column_named(name, self.columns, purpose, self.name)
+        return key_named(name, self.columns, purpose, self.name)
 
     def _sample(self, name: str) -> Sample:
         (column,) = self._log.take(self._log.pick(_SAMPLE_ROWS), [name]).values()
