@@ -32,6 +32,7 @@ from training.data.memory.keeping import (
     FORGETTING_LOCK,
     check_memory,
     keep_memory,
+    note_on_gap,
     save_lineage_counts,
 )
 from training.data.prepare import Prepared, prepare
@@ -158,6 +159,8 @@ def build_bundle(
     parent = retrain.parent if retrain else None
     recipe = recipe.updated({"tables": list(intake.schema.stored_fields)})
     check_memory(store, intake.tables.staged, intake.counts)
+    if note := note_on_gap(store, intake.counts):
+        progress.say(note)
     data = prepare(intake, inputs, workspace, progress.say, retrain)
     if len(set(distributed.all_gather(intake.hashed.fingerprint))) > 1:
         raise UserError("The processes read different logs; give each the same files.")

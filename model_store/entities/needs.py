@@ -81,7 +81,7 @@ def unmet_needs(schema: Schema, memory: Memory) -> Iterator[str]:
         if table := memory.table(key):
             yield from _lacking_columns(schema, table)
         else:
-            yield f"the store has no table with the key {quoted(key)}"
+            yield f"the store has no table with the key {quoted(key)} (put one there first)"
     if schema.live:
         counts = memory.counters.current
         if not counts or are_other_outcomes(counts.feed.live.label, schema.live.label):

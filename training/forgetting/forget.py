@@ -120,25 +120,47 @@ def _scrub_memory(store: Store, memory: Memory, sought: Sought, done: Forgetting
     memory.sweep(grace=0)
 
 
-def _scrub_files(store: Store, bundles: list[Bundle], sought: Sought, done: Forgetting) -> None:
-    paths = store.paths
-    done.logged_records, done.joined_rows, unreadable = scrub_logs(store, sought)
-    for folder in sorted(paths.histories.glob("*")):
+def _uploads_holding(
+    store: Store, bundles: list[Bundle], sought: Sought
+) -> tuple[list[str], list[Path]]:
+    """And those that cannot be read."""
+    holding, unreadable = [], []
+    for path in sorted(store.paths.datasets.glob("[0-9]*")):
+        try:
+            reading = Reading.for_version(bundles[-1], Recipe()) if bundles else Reading()
+            if _upload_holds(path, sought, reading):
+                holding.append(path.name)
+        except UserError:
+            unreadable.append(path)
+    return holding, unreadable
+
+
+def _scrub_logs(store: Store, sought: Sought, done: Forgetting) -> list[Path]:
+    records, rows, unreadable = scrub_logs(store, sought)
+    done.logged_records += records
+    done.joined_rows += rows
+    return unreadable
+
+
+def _scrub_files(store: Store, sought: Sought, done: Forgetting) -> list[Path]:
+    """Returns those that could not be searched."""
+    unreadable = _scrub_logs(store, sought, done)
+    for folder in sorted(store.paths.histories.glob("*")):
         try:
             done.sampled_rows += scrub_history(folder, sought.field, sought.key, sought.other_names)
         except (OSError, ValueError, EOFError, BadZipFile):
             unreadable.append(folder)
     _remove_interrupted_work(store)
-    for path in sorted(paths.datasets.glob("[0-9]*")):
-        try:
-            reading = Reading.for_version(bundles[-1], Recipe()) if bundles else Reading()
-            if _upload_holds(path, sought, reading):
-                done.uploads.append(path.name)
-        except UserError:
-            unreadable.append(path)
-    done.unreadable += [
-        str(path.relative_to(store.root)) for path in [*unreadable, *paths.damaged_files()]
-    ]
+    return [*unreadable, *store.paths.damaged_files()]
+
+
+def _refuse_labels(name: str, bundles: list[Bundle]) -> None:
+    for bundle in bundles:
+        labels = bundle.outcome, bundle.schema.label, bundle.schema.impressions
+        if loose_name(name) in map(loose_name, filter(None, labels)):
+            raise UserError(
+                f"{quoted(name)} is what {bundle.version} predicts. Name a field, as in user_id=42."
+            )
 
 
 def forget(store: Store, name: str, value: str, actor: str) -> Forgetting:
@@ -152,29 +174,35 @@ def forget(store: Store, name: str, value: str, actor: str) -> Forgetting:
             raise UserError(
                 "Give a field and a value that a category could have, as in user_id=42."
             )
+        _refuse_labels(name, bundles)
         memory = Memory.read(store.paths.memory)
+        done = Forgetting(name, [], False, 0, 0, 0, [], [], [], [])
+        done.uploads, unreadable = _uploads_holding(store, bundles, sought)
         is_known = sought.other_names or any(
             each.manifest.column_of_field(name) >= 0 for each in memory.tables
         )
+        # Forgetting cannot be undone, so a name that may be a slip is sought before it is recorded.
+        if fields and not (is_known or done.uploads or memory.forgotten.keys(name).size):
+            _scrub_logs(store, sought, done)
+            if not (done.logged_records or done.joined_rows):
+                similar = quoted(nearest(name, {each.name for each in fields}) or "")
+                raise NotFound(
+                    f"No version or table has a field {quoted(name)}, and no log has that value "
+                    f"under it. The nearest field is {similar}."
+                )
         identifiers = _identifiers(memory.table(name), fields, sought.key)
         for field, key in identifiers:
             memory.forgotten.add(as_identifier(field), key)
         memory.forgotten.add(name, sought.key)
-        done = Forgetting(name, [], False, 0, 0, 0, [], [], [], [])
         # From then on no worker counts it, or keeps it in Redis.
         if late := wait_for_memory(store, memory.new_revision(), _WAIT_SECONDS):
             done.notes.append(f"Worker {late} did not answer. Forget the value again once it does.")
         _scrub_memory(store, memory, sought, done)
-        _scrub_files(store, bundles, sought, done)
+        unreadable += _scrub_files(store, sought, done)
+    done.unreadable += [str(path.relative_to(store.root)) for path in unreadable]
     held = {(name, sought.key), *identifiers}
     done.versions = [
         each.version for each in bundles if any(embedding_rows(each, *value) for value in held)
     ]
-    if fields and not (is_known or done.logged_records or done.joined_rows or done.uploads):
-        similar = quoted(nearest(name, {each.name for each in fields}) or "")
-        raise NotFound(
-            f"No version or table has a field {quoted(name)}, and no log has that value under it. "
-            f"The nearest field is {similar}."
-        )
     store.audit("forget", actor=actor, field=name)
     return done

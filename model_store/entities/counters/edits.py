@@ -1,9 +1,11 @@
 """Changes to a run's entries while it is merged."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from model_store.common.compiled import Ints, Keys
-from model_store.entities.counters.events import NUMBER, OVERALL
+from model_store.entities.counters.events import NUMBER, NUMBERS, OVERALL
 from model_store.entities.counters.feed import Feed
 from model_store.entities.counters.fold import fold, unfold
 from model_store.entities.counters.runs import Piece
@@ -18,13 +20,34 @@ def renumbered(numbers: Ints, piece: Piece) -> Piece:
     return piece
 
 
+def _keeping(piece: Piece, counts: np.ndarray, clicks: np.ndarray, ids: np.ndarray) -> Piece:
+    """As if the other entries' events had never come."""
+    kept = np.flatnonzero(counts)
+    entries, sums = fold(piece.counts[kept], kept, unfold(piece.counts, piece.sums), 0)
+    return Piece(entries, piece.clicks[clicks], piece.ids[ids], sums)
+
+
 def later_than(stamps: Keys, piece: Piece) -> Piece:
     """`stamps` has one for each counter's number. Ids go by the overall counter's."""
-    counts, clicks, ids, sums = piece
-    later = np.flatnonzero(counts[:, 2] > stamps[counts[:, 0] & NUMBER])
-    counts, sums = fold(counts[later], later, unfold(counts, sums), 0)
-    clicks = clicks[clicks[:, 1] > stamps[clicks[:, 0] & NUMBER]]
-    return Piece(counts, clicks, ids[ids[:, 2] > stamps[OVERALL]], sums)
+    counts, clicks, ids, _ = piece
+    return _keeping(
+        piece,
+        counts[:, 2] > stamps[counts[:, 0] & NUMBER],
+        clicks[:, 1] > stamps[clicks[:, 0] & NUMBER],
+        ids[:, 2] > stamps[OVERALL],
+    )
+
+
+def without_moment(stamp: int, numbers: Collection[int], piece: Piece) -> Piece:
+    """Only in the counters with these numbers."""
+    counts, clicks, ids, _ = piece
+    is_meant = np.isin(np.arange(NUMBERS), list(numbers))
+    return _keeping(
+        piece,
+        (counts[:, 2] != stamp) | ~is_meant[counts[:, 0] & NUMBER],
+        (clicks[:, 1] != stamp) | ~is_meant[clicks[:, 0] & NUMBER],
+        ids[:, 2] != stamp,
+    )
 
 
 def without_ids(piece: Piece) -> Piece:

@@ -41,18 +41,31 @@ def key_fields(schema: Schema) -> list[Field]:
     return [each for each in schema.request_fields if each.rule == AS_CATEGORY]
 
 
+class Identity(Stored):
+    """What makes two rows one impression. A later version must not change it for stored ids."""
+
+    fields: list[str]  # Folded. No stored ones, since those may change.
+    # Whether equal rows are different impressions, as where times are coarse
+    repeats: bool
+
+
 class Feed(Stored):
     # The fields that an event is read by: its time and its categories
     rows: Schema
     counters: dict[int, Counter]  # By number
+    identity: Identity
     synthetic: bool = False
 
     @classmethod
     def of(
-        cls, schema: Schema, counters: Collection[Counter], earlier: "Feed | None" = None
+        cls,
+        schema: Schema,
+        counters: Collection[Counter],
+        earlier: "Feed | None" = None,
+        identity: Identity | None = None,
     ) -> "Feed":
         """Counters that the earlier feed has keep their numbers, and its fields stand in for any
-        that the schema lacks."""
+        that the schema lacks. Its identity stays, unless another is given."""
         assert schema.live
         assert schema.clock
         before = earlier.counters if earlier else {OVERALL: EVERYTHING}
@@ -69,12 +82,16 @@ class Feed(Stored):
         known |= own
         needed = {name for counter in counters for name in counter.by}
         needed |= {fold_name(table) for name in needed if (table := known[name].table)}
+        sent = sorted(name for name, field in own.items() if not field.table)
+        identity = identity or (
+            earlier.identity if earlier else Identity(fields=sent, repeats=schema.live.repeats)
+        )
         fields = [
             field.model_copy(
                 update={"optional": field.optional or name not in needed or name not in own}
             )
             for name, field in sorted(known.items())
-            if name in needed or (name in own and not field.table)
+            if name in needed or name in identity.fields
         ]
         rows = Schema(
             label=schema.live.label,
@@ -83,7 +100,7 @@ class Feed(Stored):
             clock=schema.clock,
             live=schema.live,
         )
-        return cls(rows=rows, counters=numbered)
+        return cls(rows=rows, counters=numbered, identity=identity)
 
     @property
     def live(self) -> Live:
@@ -115,10 +132,10 @@ class Feed(Stored):
         return self.plan(self.counters.values(), self.rows)
 
     def contents(self, keys: KeyMatrix, seconds: Doubles) -> Keys:
-        """A hash of each row's time and categories. Not of its stored ones, which may change."""
+        """A hash of each row's time and categories."""
         contents = scramble(np.rint(seconds * 1000).astype(np.int64).view(np.uint64))
         for column, field in enumerate(self.rows.fields):
-            if field.rule == AS_CATEGORY and not field.table:
+            if fold_name(field.name) in self.identity.fields:
                 salt = np.uint64(xxhash.xxh3_64_intdigest(fold_name(field.name).encode()) | 1)
                 contents += scramble(keys[:, column] * salt)
         return contents
@@ -126,7 +143,7 @@ class Feed(Stored):
     def ids(self, keys: KeyMatrix, seconds: Doubles) -> Keys:
         """Where equal rows are different impressions, only a whole batch can be known again."""
         contents = self.contents(keys, seconds)
-        if self.live.repeats:
+        if self.identity.repeats:
             places = np.arange(len(contents), dtype=np.uint64)
             contents = scramble(places + scramble(contents + places).sum())
         return contents

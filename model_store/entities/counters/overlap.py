@@ -2,6 +2,8 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +11,7 @@ from model_store.common.compiled import Doubles, Keys
 from model_store.entities.counters.bounds import clock_of
 from model_store.entities.counters.events import Events
 from model_store.entities.counters.fold import AGE, IDLE
+from model_store.entities.counters.runs import Run
 from model_store.entities.counters.values import Counts, overall_at
 from model_store.features.counted import HALF_LIVES
 
@@ -24,16 +27,38 @@ def span_of(counts: Counts) -> tuple[int, int]:
     return last - int(overall_at(counts.runs, [last])[0, AGE]), last
 
 
-def kept_until(stored: Counts, log: Counts) -> int | None:
-    """The stamp up to which the store's counts stand, and after which the log's are added.
+def _impressions_at(runs: Sequence[Run], stamps: Keys) -> Doubles:
+    now, before = (overall_at(runs, each)[:, 0] for each in (stamps, stamps - 1))
+    return np.asarray(now - before * _DECAY_IN_A_SECOND)
 
-    None if the log's replace them: it spans the logs that they came from, or it is settled past
-    their end and so cannot be cut there.
-    """
+
+class Seam(NamedTuple):
+    """Where a log's counts join the store's, as stamps."""
+
+    log_after: int
+    # The store's events of this moment give way to the log's, which has more of them.
+    replaced: int | None = None
+
+
+def find_seam(stored: Counts, log: Counts) -> Seam | None:
+    """None if the log's counts replace the store's: it spans the logs that they came from, or it
+    is settled past their end and so cannot be cut there."""
     (first, last), (log_first, log_last) = span_of(stored), span_of(log)
     gap = stored.feed.live.longest_gap
     is_spanned = log_first <= first + gap and log_last >= last - gap
-    return None if not last or last < log.horizon or (is_spanned and not stored.is_fed) else last
+    if not last or last < log.horizon or (is_spanned and not stored.is_fed):
+        return None
+    if stored.is_fed:
+        # The feed may yet bring the log's later rows. Unless it can know them, they are left to it.
+        is_known = stored.feed.identity == log.feed.identity and not log.feed.identity.repeats
+        return Seam(last if is_known else max(last, log_last))
+    # Where times are coarse, one log may end within a moment that the next goes on with.
+    if log_first == last:
+        return Seam(last - 1)
+    ours, theirs = (
+        _impressions_at(each.runs, np.array([last], np.uint64))[0] for each in (stored, log)
+    )
+    return Seam(last - 1, last) if theirs > ours + 0.5 else Seam(last)
 
 
 class FedRows:
@@ -46,13 +71,9 @@ class FedRows:
         self._runs = counts.runs
         self._matched: defaultdict[int, float] = defaultdict(float)
 
-    def _impressions_at(self, stamps: Keys) -> Doubles:
-        now, before = (overall_at(self._runs, each)[:, 0] for each in (stamps, stamps - 1))
-        return np.asarray(now - before * _DECAY_IN_A_SECOND)
-
     def among(self, events: Events, is_known: np.ndarray) -> np.ndarray:
         """Those that are known by their ids are matched first."""
-        held = self._impressions_at(events.stamps)
+        held = _impressions_at(self._runs, events.stamps)
         rows = np.flatnonzero(held > 0.5)
         is_fed = np.zeros(events.size, bool)
         for row in rows[np.argsort(~is_known[rows], kind="stable")]:

@@ -1,5 +1,6 @@
 """A run: some events folded into sorted entries, in memory or in files. Runs add up."""
 
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from pathlib import Path
@@ -16,7 +17,7 @@ from model_store.common.compiled import (
     Keys,
     kernel,
 )
-from model_store.entities.counters.events import FIRST_LIST, NUMBER, Events
+from model_store.entities.counters.events import EPOCH, FIRST_LIST, NUMBER, Events
 from model_store.entities.counters.fold import AGE, SPANS, SUMS, fold, unfold
 from model_store.entities.storage.ordered import (
     Ordered,
@@ -30,6 +31,7 @@ from model_store.features.counted import LISTED_CLICKS
 
 _INDEXES = ("counts.index", "clicks.index", "ids.index")
 _SUMS = "counts.sums"
+_GAP = "ids.gap"
 _ENTRIES_AT_A_TIME = 1 << 17
 # Runs are merged until each is this many times as large as all smaller ones together.
 _GROWTH = 4
@@ -47,11 +49,20 @@ class Piece(NamedTuple):
         return Piece(self.counts[counts], self.clicks[clicks], self.ids[ids], self.sums[counts])
 
 
+def _gap_in(stamps: Keys) -> Keys:
+    """The latest stamp so far, and the first that lies in the future."""
+    is_past = stamps <= int(time.time()) + EPOCH
+    bounds = stamps[is_past].max(initial=0), stamps[~is_past].min(initial=2**63)
+    return np.array(bounds, np.uint64)
+
+
 class Run(NamedTuple):
     counts: Ordered
     clicks: Ordered
     ids: Ordered
     sums: FloatMatrix
+    # No id has a stamp between these two. New events do, so they need not be looked up.
+    gap: Keys
 
     @classmethod
     def open(cls, part: Path, *, for_lookups: bool = True) -> "Run":
@@ -59,13 +70,13 @@ class Run(NamedTuple):
             Ordered.open(part / name, for_lookups=for_lookups) for name in _INDEXES
         )
         sums = map_file(part / _SUMS, np.float32, for_lookups=for_lookups)
-        return cls(counts, clicks, ids, sums.reshape(counts.size, SUMS))
+        gap = np.fromfile(part / _GAP, np.uint64).reshape(2)
+        return cls(counts, clicks, ids, sums.reshape(counts.size, SUMS), gap)
 
     @classmethod
     def of(cls, piece: Piece) -> "Run":
-        return cls(
-            Ordered.of(piece.counts), Ordered.of(piece.clicks), Ordered.of(piece.ids), piece.sums
-        )
+        counts, clicks, ids = map(Ordered.of, piece[:3])
+        return cls(counts, clicks, ids, piece.sums, _gap_in(piece.ids[:, 2]))
 
     @property
     def size(self) -> int:
@@ -131,8 +142,10 @@ def unseen(events: Events, runs: Iterable[Run]) -> tuple[Events, np.ndarray]:
     is_seen = np.zeros(len(ids), bool)
     is_seen[1:] = index[1:, 0] == index[:-1, 0]
     index[:, 1:] = np.iinfo(np.uint64).max
+    stamps = events.stamps[rows[order]]
     for run in runs:
-        is_seen |= run.ids.find(index, 1) >= 0
+        if (may_have := (stamps <= run.gap[0]) | (stamps >= run.gap[1])).any():
+            is_seen[may_have] |= run.ids.find(index[may_have], 1) >= 0
     amounts = events.amounts.copy()
     amounts[rows[order[is_seen]], kinds[order[is_seen]]] = 0
     is_left = np.asarray(amounts.any(axis=1))
@@ -171,12 +184,16 @@ def merge_in_memory(runs: Sequence[Run]) -> Run:
 
 
 def write_run(part: Path, pieces: Iterable[Piece]) -> Run:
+    gaps = []
     with ExitStack() as stack:
         files = [stack.enter_context(writing_ordered(part / name)) for name in _INDEXES]
         files.append(stack.enter_context((part / _SUMS).open("wb")))
         for piece in pieces:
             for file, array in zip(files, piece, strict=True):
                 file.write(np.asarray(array).ravel().data)
+            gaps.append(_gap_in(piece.ids[:, 2]))
+    lasts, firsts = np.array(gaps).T
+    np.array([lasts.max(), firsts.min()]).tofile(part / _GAP)
     return Run.open(part, for_lookups=False)
 
 

@@ -8,10 +8,10 @@ import numpy as np
 from model_store.common.errors import Conflict
 from model_store.common.files import locked, locked_if_free
 from model_store.entities.counters.bounds import Bounds, bounds_for
-from model_store.entities.counters.edits import later_than, renumbered, without_ids
+from model_store.entities.counters.edits import later_than, renumbered, without_ids, without_moment
 from model_store.entities.counters.events import NUMBERS, Events, join_events
 from model_store.entities.counters.feed import EVERYTHING, Feed
-from model_store.entities.counters.overlap import kept_until, span_of
+from model_store.entities.counters.overlap import find_seam, span_of
 from model_store.entities.counters.runs import (
     NO_EVENTS,
     Piece,
@@ -192,19 +192,22 @@ class StoredCounters(Followed[CountersManifest]):
         with self._alone():
             before = self.current
             own = [] if anew or not before else list(before.feed.counters.values())
-            until = kept_until(before, log) if before and own and not self.damage else None
+            seam = find_seam(before, log) if before and own and not self.damage else None
             logged = list(log.feed.counters.values())
             counters = dict.fromkeys([*logged, *(each for each in own if each in needed)])
             del counters[EVERYTHING]
-            feed = Feed.of(log.feed.rows, counters, before.feed if before else None)
+            identity = before.feed.identity if before and seam else log.feed.identity
+            feed = Feed.of(log.feed.rows, counters, before.feed if before else None, identity)
             feed.synthetic = log.feed.synthetic
-            if before and until and until >= span_of(log)[1] and feed == before.feed:
+            if before and seam and seam.log_after >= span_of(log)[1] and feed == before.feed:
                 return
 
-            staying = [each for each in own if until or each not in logged]
+            staying = [each for each in own if seam or each not in logged]
             from_log = feed.renumbering(log.feed, logged)
             cuts = np.zeros(NUMBERS, np.uint64)
-            cuts[[n for n, each in feed.counters.items() if each in staying]] = until or 0
+            cuts[[n for n, each in feed.counters.items() if each in staying]] = (
+                seam.log_after if seam else 0
+            )
             sources: list[tuple[Run, Edit]] = [
                 (run, lambda piece: later_than(cuts, renumbered(from_log, piece)))
                 for run in log.runs
@@ -212,15 +215,14 @@ class StoredCounters(Followed[CountersManifest]):
             horizon = log.horizon
             if before and staying:
                 from_store = feed.renumbering(before.feed, staying)
-                sources += [
-                    (
-                        run,
-                        lambda piece: renumbered(
-                            from_store, piece if until else without_ids(piece)
-                        ),
-                    )
-                    for run in self._reopened(self._parts)
-                ]
+
+                def stored(piece: Piece) -> Piece:
+                    piece = renumbered(from_store, piece if seam else without_ids(piece))
+                    if seam and seam.replaced:
+                        return without_moment(seam.replaced, from_log[from_log >= 0], piece)
+                    return piece
+
+                sources += [(run, stored) for run in self._reopened(self._parts)]
                 horizon = max(horizon, before.horizon)
             bounds = bounds_for([run for run, _ in sources], horizon, feed.live.delay, drops=True)
             replaced = self.manifest.parts if self.manifest else []

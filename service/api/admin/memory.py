@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import re
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Annotated, Any, Literal
@@ -108,7 +109,8 @@ def routes(store: Store, watcher: MemoryWatcher, chores: Chores, settings: Setti
                     chores.put_table, store, str(path), key, time, described, actor
                 )
             except UserError as error:
-                raise type(error)(str(error).replace(str(path), "the upload")) from None
+                message = str(error).replace(str(path), "the upload")
+                raise type(error)(re.sub(r"--(encoding|decimal) ", r"?\1=", message)) from None
             finally:
                 await asyncio.to_thread(stack.close)
         await watcher.wait_for_workers(_WAIT_SECONDS)

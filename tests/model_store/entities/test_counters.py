@@ -228,6 +228,51 @@ def test_a_later_log_adds_only_what_the_store_lacks(tmp_path, fed_until, log_fro
     assert (found.lists[0][0] == expected.lists[0][0]).all()
 
 
+def hourly_log(rows):
+    schema = SCHEMA.model_copy(update={"live": SCHEMA.live.model_copy(update={"repeats": True})})
+    feed = Feed.of(schema, [each.counter for each in WANTED])
+    return Counts(feed, [runs.run_of(events_of(rows, feed))])
+
+
+HOURLY = [(3600 * (n // 10), n % 2, n % 3, n % 5 == 0) for n in range(1000)]
+
+
+def assert_counts_all(counters, rows):
+    counters.refresh()
+    query = [(rows[-1][0] + DELAY, 1, 1)]
+    found, expected = read(counters.current, query), read(hourly_log(rows), query)
+    np.testing.assert_allclose(found.numbers, expected.numbers, rtol=1e-4)
+
+
+@pytest.mark.parametrize("second_from", [700, 895])
+def test_a_log_may_go_on_within_the_hour_in_which_the_last_one_ended(tmp_path, second_from):
+    counters = StoredCounters(tmp_path)
+    counters.adopt(hourly_log(HOURLY[:895]))
+    counters.adopt(hourly_log(HOURLY[second_from:]))
+    assert_counts_all(counters, HOURLY)
+
+
+def test_rows_that_the_feed_could_not_know_again_are_left_to_it(tmp_path):
+    counters = StoredCounters(tmp_path)
+    counters.adopt(hourly_log(HOURLY[:900]))
+    counters.add(events_of(HOURLY[900:945], counters.current.feed))
+    counters.adopt(hourly_log(HOURLY[900:]))
+    counters.add(events_of(HOURLY[945:], counters.current.feed))
+    assert_counts_all(counters, HOURLY)
+
+
+def test_a_version_with_other_categories_does_not_change_what_a_repeat_is(tmp_path):
+    week, counters = week_of_events(400), StoredCounters(tmp_path)
+    counters.adopt(log_counts(week[:200]))
+    counters.add(events_of(week[200:300], counters.current.feed))
+    fewer = SCHEMA.model_copy(update={"fields": SCHEMA.fields[:2]})
+    feed = Feed.of(fewer, [WANTED[0].counter])
+    counters.adopt(Counts(feed, [runs.run_of(events_of(week[:250], feed))]))
+    assert not counters.add(events_of(week[200:300], counters.current.feed)).any()
+    other_users = [(seconds, item, user + 100, 0) for seconds, item, user, _ in week[290:291]]
+    assert counters.add(events_of(other_users, counters.current.feed)).all()
+
+
 def test_a_whole_log_replaces_the_sample_that_came_before_it(tmp_path):
     week, counters = week_of_events(400), StoredCounters(tmp_path)
     counters.adopt(log_counts(week[::3]))

@@ -235,6 +235,10 @@ def test_forgetting_reaches_a_renamed_column_and_what_only_that_row_had(tmp_path
     assert forget("user_id=7")["versions"] == ["v1"]
     with pytest.raises(UserError, match="nearest field is 'user_id'"):
         forget("userid=8")
+    with pytest.raises(UserError, match="is what v1 predicts"):
+        forget("Click=1")
+    recorded = {each.field for each in Memory.read(store.paths.memory).forgotten.values}
+    assert not recorded & {"userid", "click"}
     later = write_json_lines(
         tmp_path / "later", [row | {"click": n % 5 // 4} for n, row in enumerate(rows[:500])]
     )

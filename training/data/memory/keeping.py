@@ -6,6 +6,7 @@ from model_store.bundle.reader import Bundle
 from model_store.common.errors import Conflict, quoted
 from model_store.common.names import are_other_outcomes
 from model_store.entities.counters.feed import counters_of
+from model_store.entities.counters.overlap import span_of
 from model_store.entities.counters.stored import StoredCounters
 from model_store.entities.counters.values import Counts
 from model_store.entities.memory import Memory
@@ -55,6 +56,22 @@ def check_memory(store: Store, tables: list[StagedTable], counts: Counts | None)
         check_replacement(store, staged.table, set())
     if counts:
         _is_other_outcome(store, counts)
+
+
+def note_on_gap(store: Store, counts: Counts | None) -> str | None:
+    """The store keeps no events, so a new counter cannot catch up with its feed."""
+    stored = Memory.read(store.paths.memory).counters.current
+    if not (counts and stored and stored.is_fed):
+        return None
+    new = set(counts.feed.counters.values()) - set(stored.feed.counters.values())
+    seconds = span_of(stored)[1] - span_of(counts)[1]
+    if not new or seconds <= counts.feed.live.longest_gap:
+        return None
+    names = ", ".join(sorted(quoted("*".join(each.by)) for each in new))
+    return (
+        f"The counters by {names} are new, and will lack the {seconds / 3600:,.1f} hours of events "
+        "that were fed after this log's end. A log that reaches the present leaves no gap."
+    )
 
 
 def keep_memory(store: Store, tables: list[StagedTable], counts: Counts | None, actor: str) -> None:
