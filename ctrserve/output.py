@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
+from model_store.bundle.manifest import Manifest, Metrics
 from model_store.common.text import format_table
 from model_store.registry.state import Serving
 
@@ -40,7 +41,24 @@ def _caveats(figures: Mapping[str, Any]) -> list[str]:
     return caveats
 
 
+def with_outcomes(manifest: Manifest) -> dict[str, Metrics]:
+    """A version's figures, in the form that `evaluate` gives."""
+    metrics = {rows: dict(figures) for rows, figures in manifest.metrics.items()}
+    for name, result in manifest.outcomes.items():
+        for rows, figures in result.metrics.items():
+            metrics.setdefault(rows, {}).setdefault("outcomes", {})[name] = figures
+    return metrics
+
+
+def _flattened(metrics: Mapping[str, Mapping[str, Any]]) -> dict[str, Mapping[str, Any]]:
+    flat = {name: figures for name, figures in metrics.items() if "rows" in figures}
+    for name, figures in metrics.items():
+        flat |= {f"{name}, {outcome}": own for outcome, own in figures.get("outcomes", {}).items()}
+    return flat
+
+
 def format_metrics(metrics: Mapping[str, Mapping[str, Any]]) -> str:
+    metrics = _flattened(metrics)
     keys = [key for key in _FIGURES if any(key in figures for figures in metrics.values())]
     rows = [["", "rows", "clicks", *(_FIGURES[key] for key in keys)]]
     notes = []

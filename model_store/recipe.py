@@ -21,6 +21,7 @@ from model_store.common.data_models import Strict
 from model_store.common.errors import UserError, describe_invalid
 from model_store.common.names import fold_name
 from model_store.features.cells.dressed_numbers import DecimalMark
+from model_store.features.outcomes import MAX_OUTCOMES
 from model_store.features.schema import check_options
 from model_store.features.types.base import Column
 
@@ -86,6 +87,8 @@ class GateSettings(Strict):
 class Recipe(Strict):
     label: str | None = None
     impressions: str | None = None
+    also: list[str] = Field([], max_length=MAX_OUTCOMES, fail_fast=True)
+    windows: dict[str, Annotated[float, Field(gt=0, le=1e9)]] = {}
     columns: dict[str, ColumnSetting] = {}
     keep: list[str] = Field([], fail_fast=True)
     optional: list[str] = Field([], fail_fast=True)

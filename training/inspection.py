@@ -132,7 +132,9 @@ def inspect_version(bundle: Bundle, names: dict[str, str]) -> Inspection:
         "id": bundle.id,
         "model": manifest.model,
         "parent": parent_of(bundle, names),
-        **manifest.model_dump(mode="json", include={"lineage", "gate", "promoted_from"}),
+        **manifest.model_dump(
+            mode="json", include={"lineage", "gate", "promoted_from", "outcomes"}
+        ),
         "fields": fields,
         "interactions": interactions,
     }

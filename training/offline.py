@@ -60,7 +60,9 @@ def _write_csv(tables: Iterator[pa.Table], file: IO[bytes]) -> None:
             header = io.StringIO()
             csv.writer(header, lineterminator="\n").writerow(names)
             file.write(header.getvalue().encode())
-        columns = [*map(_as_inert_text, table.columns[:-1]), table.columns[-1]]
+        columns = [
+            each if each.type == pa.float64() else _as_inert_text(each) for each in table.columns
+        ]
         pyarrow.csv.write_csv(
             pa.table(columns, names), file, pyarrow.csv.WriteOptions(include_header=False)
         )
@@ -112,9 +114,10 @@ def score_files(
     described: Recipe,
 ) -> str:
     """Returns a report on how the rows were read."""
-    names = [*keep, _PROBABILITY]
+    scores = [_PROBABILITY, *(outcome.column for outcome in scorer.bundle.schema.outcomes)]
+    names = [*keep, *scores]
     if len(set(map(fold_name, names))) < len(names):
-        raise UserError(f"Keep each column once, and none that is named {_PROBABILITY!r}.")
+        raise UserError(f"Keep each column once, and none that is named {' or '.join(scores)}.")
     if output and output.exists() and any(output.samefile(path) for path in paths):
         raise UserError(f"Writing to {output} would overwrite the input; choose another file.")
     if output and not output.parent.is_dir():
@@ -127,8 +130,8 @@ def score_files(
         batch = recall(batch) if recall else batch
         encoded = encode_batch(scorer.encoder, batch, as_served=True)
         tallies.append(_tally(schema, batch, encoded.status))
-        probabilities = scorer.score(encoded)
-        return pa.table([*(_kept_column(batch, name) for name in keep), probabilities], names)
+        kept = (_kept_column(batch, name) for name in keep)
+        return pa.table([*kept, *scorer.score_all(encoded)], names)
 
     with recalling(store, scorer.bundle, paths, described) as recall:
         _write(map_in_threads(score, read_batches(paths, reading)), output)

@@ -8,10 +8,11 @@ from importlib.metadata import version as installed_version
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from model_store.bundle.details import Details
-from model_store.bundle.manifest import FORMAT, FORMAT_WITH_MEMORY, Manifest
+from model_store.bundle.manifest import EXTENDED_FORMAT, FORMAT, Manifest
 from model_store.bundle.reader import Bundle
 from model_store.common.compiled import Doubles
 from model_store.common.errors import UserError
@@ -49,6 +50,7 @@ from training.fit.strategies.warm_start import fit_onward
 from training.fit.unreached import find_unreached
 from training.history.split import VALID
 from training.models.architecture import architecture_for
+from training.outcomes.towers import TowerBuilder
 
 
 @dataclass
@@ -60,6 +62,7 @@ class Trained:
     history: Path
     # How many values the store had forgotten when the log was read
     forgotten_values: int
+    reserved_for_outcomes: dict[str, np.ndarray]
 
     def record(self, **changes: Any) -> None:
         """Add to the manifest what was not known when the bundle was written."""
@@ -175,8 +178,11 @@ def build_bundle(
     if not (recipe.live or retrain):
         _hint_at_counters(data, assessment.held_logits, recipe, progress)
     data.division.lineage.lasting_shift = assessment.lasting_shift
+    whole = TowerBuilder(data, fitted, assessment.calibration, fitter, retrain).build(
+        recipe, workspace
+    )
     manifest = Manifest(
-        format=FORMAT_WITH_MEMORY if data.schema.recalls else FORMAT,
+        format=EXTENDED_FORMAT if data.schema.recalls or data.schema.outcomes else FORMAT,
         created=datetime.now(UTC),
         model=fitted.model.architecture.title,
         recipe=recipe.model_dump(mode="json"),
@@ -184,9 +190,10 @@ def build_bundle(
         fingerprint=intake.hashed.fingerprint,
         calibration=assessment.calibration,
         metrics=assessment.metrics,
+        outcomes=whole.results,
     )
     details = Details(
-        architecture=fitted.model.architecture,
+        architecture=whole.model.architecture,
         fits=list(fitter.histories),
         reliability=assessment.reliability,
         importance=permutation_importance(fitted.validated, data.schema, data.valid),
@@ -198,10 +205,9 @@ def build_bundle(
     save_history(history, data, recipe, retrain)
     if intake.counts:
         save_lineage_counts(history, intake.counts)
-    scorer = write_bundle(bundle, fitted.model, data, manifest, details, progress.say)
-    return Trained(
-        data, scorer, history, len(inputs.memory.forgotten.values) if inputs.memory else 0
-    )
+    scorer = write_bundle(bundle, whole.model, data, manifest, details, progress.say)
+    forgotten = len(inputs.memory.forgotten.values) if inputs.memory else 0
+    return Trained(data, scorer, history, forgotten, whole.reserved)
 
 
 def _run_name(inputs: Inputs) -> str:

@@ -40,6 +40,7 @@ from training.evaluate.gate import Gate, other_outcome
 from training.evaluate.profiling import measure_log
 from training.forgetting.histories import scrub_history
 from training.history.history import History, learned_by
+from training.outcomes.judging import judge_outcomes
 from training.readers.reading import Reading
 
 _ACTOR = "command line"
@@ -105,7 +106,12 @@ class Promoter:
             intake.log, columns, intake.outcomes.labels, intake.schema.time, intake.hashed.times
         )
         rows &= ~learned_by(bundle, History.of(self.origin, bundle), hashed)
-        return gate.run(candidate, baseline, intake, rows, self.recipe.negative_rate)
+        rate = self.recipe.negative_rate
+        verdict = gate.run(candidate, baseline, intake, rows, rate)
+        if not verdict.figures:
+            return verdict
+        judged = dict.fromkeys(intake.outcomes.also, rows)
+        return judge_outcomes(verdict, gate, [candidate, baseline], intake, judged, rate)
 
     def _copy_in(self, bundle: Bundle, verdict: Verdict, workspace: Path) -> str:
         staged = Bundle(Path(shutil.copytree(bundle.path, workspace / "bundle")))

@@ -8,7 +8,7 @@ import click
 
 from ctrserve import options
 from ctrserve.options import option
-from ctrserve.output import format_comparison, format_metrics
+from ctrserve.output import format_comparison, format_metrics, with_outcomes
 from model_store.common.errors import UserError
 from model_store.common.input_files import find_files
 from model_store.common.processes import quick_imports
@@ -27,6 +27,14 @@ _column_options = options.together(
         help="Settings in TOML",
     ),
     options.outcome_options,
+    option("--also", multiple=True, metavar="COLUMN", help="Predict a further outcome too"),
+    option(
+        "--window",
+        "windows",
+        multiple=True,
+        metavar="OUTCOME=SECONDS",
+        help="How long after its impression a further outcome may come",
+    ),
     option("--ignore", multiple=True, metavar="COLUMN", help="Leave a column out"),
     option("--keep", multiple=True, metavar="COLUMN", help="Use a column that looks like a leak"),
     option(
@@ -51,16 +59,17 @@ _training_options = options.together(
 )
 
 
-def _recipe(
-    config: Path | None, ignore: tuple[str, ...], keep: tuple[str, ...] = (), **given: Any
-) -> Recipe:
+def _recipe(config: Path | None, **given: Any) -> Recipe:
     recipe = read_recipe(config) if config else Recipe()
-    lists = {"columns": dict.fromkeys(ignore, "ignore"), "keep": [*recipe.keep, *keep]}
+    given |= {
+        "columns": dict.fromkeys(given.pop("ignore"), "ignore"),
+        "keep": [*recipe.keep, *given["keep"]],
+        "also": [*recipe.also, *given["also"]],
+        "windows": dict(text.rpartition("=")[::2] for text in given["windows"]),
+    }
     if given["live"] and recipe.live:  # The config may name the counters.
         del given["live"]
-    return recipe.updated(
-        {name: value for name, value in given.items() if value is not None} | lists
-    )
+    return recipe.updated({name: value for name, value in given.items() if value is not None})
 
 
 def _inputs(data: tuple[str, ...], store: Store, given: dict[str, Any]) -> "Inputs":
@@ -123,11 +132,11 @@ def train(
                 "version": version,
                 "active": active,
                 "model": manifest.model,
-                "metrics": manifest.metrics,
+                "metrics": with_outcomes(manifest),
             }
         )
         return
-    click.echo(format_metrics(manifest.metrics))
+    click.echo(format_metrics(with_outcomes(manifest)))
     step = "It is active." if active else f"To serve it: ctrserve activate {version}"
     click.echo(f"Published {version} ({manifest.model}) in {published.path}. {step}")
 

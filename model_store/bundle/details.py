@@ -14,6 +14,7 @@ class Architecture(Stored):
     first_order: bool
     network: dict[str, Any]
     frnet: dict[str, Any]
+    towers: int = 0  # One for each further outcome
 
     @property
     def title(self) -> str:

@@ -45,6 +45,8 @@ class Lineage(Stored):
     # Whether the reserved tenth, by hash, of every log is unlearned.
     reserved: bool
     seen_until: float | None = None
+    # The same for each further outcome, whose labels come later
+    outcomes_seen_until: dict[str, float] = {}
     # How many rows the numbers' knots came from.
     knot_rows: int = 0
     # The part of the calibration's shift that allows for how earlier versions missed the next log

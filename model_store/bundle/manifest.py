@@ -9,8 +9,8 @@ from model_store.common.data_models import Stored
 
 # Raised only for a change that an earlier release cannot ignore. New keys and files need none.
 FORMAT = 1
-# That of a version which needs tables or counters
-FORMAT_WITH_MEMORY = 2
+# That of a version which needs tables or counters, or has further outcomes
+EXTENDED_FORMAT = 2
 Metrics = dict[str, Any]
 
 
@@ -19,6 +19,12 @@ class Calibration(Stored):
 
     scale: float
     shift: float
+
+
+class OutcomeResult(Stored):
+    # For an outcome that follows a click, that of its share of the clicks
+    calibration: Calibration
+    metrics: dict[str, Metrics]
 
 
 class Manifest(Stored):
@@ -33,6 +39,7 @@ class Manifest(Stored):
     fingerprint: str
     calibration: Calibration
     metrics: dict[str, Metrics]
+    outcomes: dict[str, OutcomeResult] = {}
     details: dict[str, Any] = {}
     gate: Verdict | None = None
     promoted_from: Promotion | None = None
@@ -41,5 +48,5 @@ class Manifest(Stored):
 
 class Probes(Stored):
     records: list[dict[str, Any]]
-    probabilities: list[float]
+    probabilities: list[float]  # The click's, then each further outcome's
     int8_probabilities: list[float] | None = None

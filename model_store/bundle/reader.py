@@ -10,7 +10,7 @@ from pydantic import ValidationError
 
 from model_store.bundle import file_names
 from model_store.bundle.details import Details
-from model_store.bundle.manifest import FORMAT, FORMAT_WITH_MEMORY, Manifest
+from model_store.bundle.manifest import EXTENDED_FORMAT, FORMAT, Manifest
 from model_store.common.errors import BadBundle, describe_invalid
 from model_store.common.names import JOINED_LABEL
 from model_store.features.schema import Schema
@@ -31,9 +31,9 @@ class Bundle:
         self.version = path.name
         try:
             manifest = json.loads((path / file_names.MANIFEST).read_bytes())
-            if (found := manifest["format"]) not in (FORMAT, FORMAT_WITH_MEMORY):
+            if (found := manifest["format"]) not in (FORMAT, EXTENDED_FORMAT):
                 raise self.refusal(
-                    f"it has format {found}, and this ctrserve reads up to {FORMAT_WITH_MEMORY}"
+                    f"it has format {found}, and this ctrserve reads up to {EXTENDED_FORMAT}"
                 )
             self.manifest = Manifest.model_validate(manifest)
             self.schema = Schema.model_validate_json((path / file_names.SCHEMA).read_bytes())

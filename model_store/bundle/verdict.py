@@ -37,6 +37,7 @@ class Verdict(Stored):
     evidence: Evidence = Evidence()
     # Whether the next retrain goes on from this version's rows, while it is held.
     keeps_rows: bool = False
+    outcomes: dict[str, "Verdict"] = {}
 
 
 def standing(version: str, activated: bool) -> str:

@@ -13,6 +13,7 @@ from model_store.common.data_models import Stored
 from model_store.common.names import fold_name
 from model_store.features.cells.times import TimeFormat, TimeUnit
 from model_store.features.counted import Live
+from model_store.features.outcomes import Outcome
 from model_store.features.respelling import Nesting
 from model_store.features.types.base import Column, Field, FieldType, Place
 from model_store.features.types.boolean import BooleanField
@@ -56,6 +57,7 @@ class Schema(Stored):
 
     label: str
     impressions: str | None = None
+    outcomes: list[Outcome] = []
     time: str | None = None
     time_format: TimeFormat | None = None
     time_unit: TimeUnit | None = None
@@ -104,6 +106,9 @@ class Schema(Stored):
 
     def field(self, name: str) -> Field:
         return self.fields[self.column_of(name)]
+
+    def outcome(self, name: str) -> Outcome | None:
+        return next((o for o in self.outcomes if fold_name(o.name) == fold_name(name)), None)
 
     def may_be_left_out(self, field: Field) -> bool:
         return field.optional or field.is_recalled or field.name == self.clock
@@ -155,7 +160,8 @@ class Schema(Stored):
     def breaks_clients_of(self, serving: "Schema") -> list[str]:
         """Why requests written for `serving` could fail with this schema."""
         sent = {fold_name(field.name): field for field in serving.request_fields}
-        reasons = []
+        lacking = (each.name for each in serving.outcomes if not self.outcome(each.name))
+        reasons = [f"no longer predicts {name!r}" for name in lacking]
         for field in self.request_fields:
             before = sent.get(fold_name(field.name))
             if before and before.type != field.type:

@@ -7,7 +7,7 @@ from model_store.bundle.reader import Bundle
 from model_store.common.errors import UserError
 from model_store.registry.store import Store
 
-_SHOWN = {"created", "model", "synthetic", "job", "metrics", "gate", "promoted_from"}
+_SHOWN = {"created", "model", "synthetic", "job", "metrics", "outcomes", "gate", "promoted_from"}
 
 
 def local_names(store: Store) -> dict[str, str]:

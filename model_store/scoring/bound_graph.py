@@ -49,10 +49,11 @@ class BoundGraph:
 
     def _bind(self, size: int, slots: int) -> _Buffers:
         with _DEVICE:
+            outcomes = self._session.get_outputs()[0].shape[1:]
             buffers = _Buffers(
                 self._on_device(np.zeros((size, slots), np.int32)),
                 self._on_device(np.zeros((size, slots), np.float32)),
-                self._on_device(np.zeros(size, np.float32)),
+                self._on_device(np.zeros((size, *outcomes), np.float32)),
                 self._session.io_binding(),
                 ort.RunOptions(),
             )

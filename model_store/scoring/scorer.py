@@ -8,13 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from model_store.bundle import file_names
-from model_store.bundle.manifest import Calibration, Probes
+from model_store.bundle.manifest import Calibration, Manifest, Probes
 from model_store.bundle.reader import Bundle
-from model_store.common.compiled import Doubles, Float, kernel
+from model_store.common.compiled import DoubleMatrix, Doubles, Float, FloatMatrix, kernel
 from model_store.common.errors import UserError
 from model_store.features.encoder import Encoded, Encoder
 from model_store.features.requests.json import encode_records
 from model_store.features.requests.limits import BATCH_RECORDS
+from model_store.features.schema import Schema
 from model_store.scoring.bound_graph import BATCH_SIZES, BoundGraph
 from model_store.scoring.embeddings import Fetched, gather
 from model_store.scoring.runtime import Device, load_graph
@@ -37,6 +38,28 @@ def _sigmoid(logits: Doubles, scale: Float, shift: Float) -> Doubles:
 def to_probabilities(logits: NDArray[Any], calibration: Calibration) -> Doubles:
     """In float64, in which the logit can still be read back near 0 and 1."""
     return _sigmoid(logits.astype(np.float64), calibration.scale, calibration.shift)
+
+
+@kernel
+def _calibrated(logits: FloatMatrix, settings: DoubleMatrix) -> DoubleMatrix:
+    scores = np.empty((len(settings), len(logits)))
+    for at, (scale, shift, after_click) in enumerate(settings):
+        scores[at] = _sigmoid(logits[:, at].astype(np.float64), scale, shift)
+        if after_click:
+            scores[at] *= scores[0]
+    return scores
+
+
+class Calibrations:
+    """From a graph's logits to probabilities (outcomes, records), with the click's first."""
+
+    def __init__(self, manifest: Manifest, schema: Schema) -> None:
+        pairs = [(manifest.calibration, False)]
+        pairs += [(manifest.outcomes[o.name].calibration, o.after_click) for o in schema.outcomes]
+        self.settings = np.array([[each.scale, each.shift, flag] for each, flag in pairs])
+
+    def __call__(self, logits: NDArray[np.float32]) -> DoubleMatrix:
+        return _calibrated(logits.reshape(-1, len(self.settings)), self.settings)
 
 
 def sigmoid(logits: NDArray[Any]) -> Doubles:
@@ -64,11 +87,11 @@ class Scorer:
         self.bundle = bundle
         self.version = bundle.version
         self.precision = "float32"
-        self._calibration = bundle.manifest.calibration
         self._first_slots = np.array(bundle.schema.first_slots)
         self.batch_limit = BATCH_RECORDS * threads
         self._on_device: BoundGraph | None = None
         try:
+            self._calibrated = Calibrations(bundle.manifest, bundle.schema)
             self.table = self.mapped(file_names.EMBEDDINGS)
             self.encoder = Encoder(bundle.schema, self.mapped(file_names.INDEX))
             self._load_graph(device, threads)
@@ -92,9 +115,8 @@ class Scorer:
         encoded = encode_records(self.encoder, probes.records)
 
         def gap(expected: list[float]) -> float:
-            return float(
-                np.abs(to_logits(self.score(encoded)) - to_logits(np.array(expected))).max()
-            )
+            found = self.score_all(encoded).ravel()
+            return float(np.abs(to_logits(found) - to_logits(np.array(expected))).max())
 
         if device == "cuda":
             graph = (path / file_names.LOOKUP_GRAPH).read_bytes()
@@ -117,15 +139,21 @@ class Scorer:
         ids, rows = fetched or (encoded.ids, self.table)
         return (gather(self.table, ids, rows, encoded.slot_weights, self._first_slots),)
 
-    def infer(self, embedded: Embedded) -> Doubles:
-        """For at most `batch_limit` records."""
+    def infer(self, embedded: Embedded) -> DoubleMatrix:
+        """(outcomes, records), with the click's first. For at most `batch_limit` records."""
         run: Callable[..., NDArray[np.float32]] = self._on_device or self._run
-        return to_probabilities(run(*embedded), self._calibration)
+        return self._calibrated(run(*embedded))
 
-    def score(self, encoded: Encoded) -> Doubles:
+    def score_all(self, encoded: Encoded) -> DoubleMatrix:
+        """As `infer`, for any number of records."""
         step = self.batch_limit
         pieces = (
             Encoded._make(array[at : at + step] for array in encoded)
             for at in range(0, len(encoded.ids), step)
         )
-        return np.concatenate([np.empty(0), *(self.infer(self.embed(piece)) for piece in pieces)])
+        none = np.empty((1 + len(self.bundle.schema.outcomes), 0))
+        return np.hstack([none, *(self.infer(self.embed(piece)) for piece in pieces)])
+
+    def score(self, encoded: Encoded) -> Doubles:
+        """The click's probabilities."""
+        return np.asarray(self.score_all(encoded)[0])

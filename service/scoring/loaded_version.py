@@ -127,7 +127,7 @@ class LoadedVersion:
         fetched = self._tiers.place(found.encoded.ids, cached) if self._tiers else None
         embedded = self.scorer.embed(found.encoded, fetched)
         after_embedding = perf_counter()
-        probabilities = self.scorer.infer(embedded)
+        probabilities = self.scorer.infer(embedded)[0]
         seconds["encode"] += after_encoding - started
         seconds["embed"] += after_embedding - after_encoding
         seconds["model"] += perf_counter() - after_embedding

@@ -6,7 +6,7 @@ import numpy as np
 
 from model_store.bundle.lineage import Ancestor, Lineage, SourceLog
 from model_store.bundle.reader import Bundle
-from model_store.common.compiled import Keys
+from model_store.common.compiled import Doubles, Keys
 from model_store.common.errors import UserError, quoted
 from model_store.common.names import JOINED_LABEL
 from model_store.recipe import Recipe
@@ -40,6 +40,8 @@ class Retrain:
     accepted: list[str] = field(default_factory=list)
     # How far an accepted change has moved the odds of a click; replayed rows are moved alike.
     odds_change: float = 1.0
+    # The log's rows that the lineage has had. Their further outcomes may have come since.
+    known: np.ndarray | None = None
 
 
 @dataclass
@@ -68,7 +70,7 @@ def require_both_classes(outcomes: Outcomes, where: str) -> None:
             raise UserError(f"There are no {kind} in {where}. Training needs both kinds.")
 
 
-def _validate_on_both_classes(sides: np.ndarray, outcomes: Outcomes, hashes: Keys) -> None:
+def validate_on_both_classes(sides: np.ndarray, outcomes: Outcomes, hashes: Keys) -> None:
     """With few clicks, chance may leave none for validation; a tenth of them then moves there."""
     for share in (outcomes.labels, 1 - outcomes.labels):
         members = share * outcomes.weights > 0
@@ -131,6 +133,16 @@ def _rests(counted: np.ndarray, division: Division, recipe: Recipe) -> np.ndarra
     return np.asarray(counted & (draws * counted.sum() > wanted))
 
 
+def _replayed_labels(name: str, intake: Intake, history: History) -> Doubles:
+    """A sampled row that the log brings again may by now have its label."""
+    ids = history.facts.ids
+    labels = np.array(history.also.get(name, np.full(len(ids), np.nan)))
+    is_labelled = ~np.isnan(intake.outcomes.also[name])
+    _, sampled, logged = np.intersect1d(ids, intake.hashed.ids[is_labelled], return_indices=True)
+    labels[sampled] = intake.outcomes.also[name][is_labelled][logged]
+    return labels
+
+
 def _add_replay(
     division: Division, intake: Intake, recipe: Recipe, retrain: Retrain, history: History
 ) -> Division:
@@ -140,7 +152,8 @@ def _add_replay(
     intake.log.extend(history.sample_batches([each.name for each in intake.schema.fields], chosen))
     facts = SampleFacts._make(array[chosen] for array in history.facts)
     # Stored weights are those of full traffic; this log may have dropped some of its negatives.
-    outcomes = Outcomes(facts.labels, facts.weights).before_sampling(
+    also = {name: _replayed_labels(name, intake, history)[chosen] for name in intake.outcomes.also}
+    outcomes = Outcomes(facts.labels, facts.weights, None, also).before_sampling(
         retrain.odds_change / recipe.negative_rate
     )
     if division.outcomes.groups is not None:
@@ -173,7 +186,7 @@ def split_new_rows(
         hashes, times, reserve=recipe.reserve, validate=validate, is_retrain=is_retrain
     )
     if validate:
-        _validate_on_both_classes(split.sides, intake.outcomes.take(new), hashes)
+        validate_on_both_classes(split.sides, intake.outcomes.take(new), hashes)
     return split
 
 

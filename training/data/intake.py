@@ -24,11 +24,12 @@ from model_store.features.schema import Schema
 from model_store.recipe import Recipe
 from training.common.metrics import FEWEST_CLICKS
 from training.common.outcomes import Outcomes, join_outcomes
+from training.data.inference.further_outcomes import relate_to_clicks
 from training.data.inference.outcome_columns import find_outcome_columns
 from training.data.inference.role_table import Role, format_roles
 from training.data.inference.roles import decide_roles
 from training.data.labelled import read_labelled
-from training.data.labels import read_event_times, read_outcomes
+from training.data.labels import read_event_times, read_outcomes, settled
 from training.data.log import Log
 from training.data.memory.counting import Counting, counts_before
 from training.data.memory.forgotten_rows import without_forgotten_rows
@@ -150,6 +151,7 @@ def take_in(log: Log, schema: Schema, recipe: Recipe, hashed_columns: list[str] 
             list(log.map(lambda batch, _: read_event_times(batch, schema)))
         )
         times, notes = _without_strays(given_times, schema.time)
+    outcomes = settled(outcomes, schema, times)
     columns = hashed_columns or []
     if 2 * sum(map(log.has, columns)) <= len(columns):  # Not that lineage's kind of log
         columns = sorted(fold_name(field.name) for field in schema.fields if not field.is_recalled)
@@ -235,6 +237,7 @@ def take_in_new(
     for note in reading.notes:
         say(note)
     intake = take_in(log, schema, reading.recipe, hashed_columns)
+    intake.notes += relate_to_clicks(schema, intake.outcomes, reading.schema)
     for note in intake.notes:
         say(note)
     intake.notes[:0] = reading.notes

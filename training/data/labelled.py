@@ -12,17 +12,15 @@ import pyarrow.compute as pc
 from model_store.common.compiled import Doubles
 from model_store.common.errors import UserError, quoted
 from model_store.features.cells.from_json import keys_of_markers
-from model_store.features.cells.values import AS_NUMBER, LEFT_OUT, MISSING, NOT_A_NUMBER
+from model_store.features.cells.values import AS_NUMBER, LEFT_OUT, MISSING
 from model_store.features.types.time_styles import is_named_like_a_time
+from training.data.labels import read_as_times
 from training.readers import read_batches
-from training.readers.batch import Batch, matching
+from training.readers.batch import Batch
 from training.readers.label_names import find_label
 from training.readers.reading import Reading
 
 _DASHES = ("-", "--")
-# What databases and languages write for a time that never came
-_NEVER = r"^\s*(NaT|(0000-00-00|0001-01-01|1900-01-01|1969-12-31|1970-01-01|9999-12-31).*)\s*$"
-_SMALLEST_EPOCH = 1e8
 
 
 def _counted(batch: Batch, clicks: str, impressions: str, reading: Reading) -> Batch:
@@ -61,14 +59,8 @@ class _Labels:
 
     def as_binary(self, batch: Batch) -> Batch:
         """A click may be recorded as the time at which it came."""
-        read = batch.cells([self._name]).read(AS_NUMBER)
-        numbers, status = read.numbers[:, 0], read.status[:, 0]
-        is_blank = (status == MISSING) | (status == LEFT_OUT) | (numbers == 0)
-        is_time = numbers >= _SMALLEST_EPOCH
-        if (status == NOT_A_NUMBER).any():
-            column = batch.column(self._name)
-            is_blank |= matching(column, _NEVER)
-            is_time |= matching(column, r"^\s*\d+[-/.]\w+[-/.]\d+") & ~is_blank
+        numbers, is_blank, is_time = read_as_times(batch, self._name)
+        is_blank |= numbers == 0
         if self._are_times is None:
             is_likely = is_time.any() or is_named_like_a_time(self._name)
             self._are_times = bool(is_likely and (is_time | is_blank).all())

@@ -48,5 +48,5 @@ def refuse_leaks(schema: Schema, rows: Rows, kept: list[str], outcomes: dict[str
         raise UserError(
             f"The label is all but determined by {names}. A column that is known only after the "
             f"click is an outcome, and no request can supply it. Leave it out with {ignore}; use "
-            "it all the same with --keep, if it is known beforehand; or predict it with --label."
+            "it all the same with --keep, if it is known beforehand; or predict it with --also."
         )

@@ -21,7 +21,7 @@ from training.data.division import Division, Retrain, divide, require_both_class
 from training.data.encoding import encode_batch
 from training.data.intake import Inputs, Intake
 from training.data.labelled import read_labelled
-from training.data.labels import read_event_times, read_outcomes
+from training.data.labels import read_event_times, read_outcomes, settled
 from training.data.leaks import refuse_leaks
 from training.data.log import Log
 from training.data.memory.counting import walking_forward
@@ -159,9 +159,10 @@ def _known_by_heart(division: Division) -> np.ndarray:
     return np.asarray(rows & (is_short and rows.sum() < first.rows))
 
 
-def _encode_log(
-    log: Log, encoder: Encoder, division: Division, folder: Path
+def encode_log(
+    log: Log, encoder: Encoder, division: Division, labels: Outcomes, folder: Path
 ) -> tuple[Shards, dict[str, tuple[Rows, Outcomes]]]:
+    """The training rows and the held ones, each with its entry of `labels`."""
     folder.mkdir(exist_ok=True)
     training = division.rows(TRAIN)
     by_heart = _known_by_heart(division)
@@ -177,7 +178,7 @@ def _encode_log(
         used = np.flatnonzero(division.sides[span] != SKIPPED)
         places = span.start + used
         batch = batch.take(used) if len(used) < len(batch) else batch
-        rows = _rows(encoder, batch, division.outcomes.take(places))
+        rows = _rows(encoder, batch, labels.take(places))
         for field, place in zip(encoder.schema.fields, encoder.schema.places, strict=True):
             if isinstance(field, TimeField) and fold_name(field.name) == event_time and latest:
                 field.set_weekday(rows.ids, place, by_heart[places], latest)
@@ -201,18 +202,20 @@ def _encode_files(
     lineage: Lineage | None = None,
 ) -> tuple[Rows, Outcomes]:
     """Rows whose times count as seen by `lineage`."""
-    rows, outcomes = [], []
+    rows, outcomes, times = [], [], []
     reading = Reading(recipe, encoder.schema)
+    has_windows = any(each.window for each in encoder.schema.outcomes)
     for batch in read_labelled(paths, reading):
         outcomes.append(read_outcomes(batch, encoder.schema, recipe))
         rows.append(_rows(encoder, recall(batch), outcomes[-1]))
-        if lineage and lineage.seen_until is not None and batch.has(encoder.schema.time or ""):
-            lineage.seen_until = max(
-                lineage.seen_until, read_event_times(batch, encoder.schema).max()
-            )
+        if (lineage or has_windows) and batch.has(encoder.schema.time or ""):
+            times.append(read_event_times(batch, encoder.schema))
+    if lineage and lineage.seen_until is not None:
+        lineage.seen_until = max([lineage.seen_until, *(each.max() for each in times)])
     for note in reading.notes + recall.notes:
         say(f"In {paths[0]}: {note}")
-    return join_rows(rows), join_outcomes(outcomes)
+    seconds = np.concatenate(times) if len(times) == len(rows) else None
+    return join_rows(rows), settled(join_outcomes(outcomes), encoder.schema, seconds)
 
 
 def prepare(
@@ -233,7 +236,7 @@ def prepare(
     if inputs.memory:
         vocabulary = without_forgotten_values(vocabulary, schema, inputs.memory.forgotten)
     encoder = Encoder(schema, index_of(vocabulary, schema))
-    train, held = _encode_log(intake.log, encoder, division, workspace / "shards")
+    train, held = encode_log(intake.log, encoder, division, division.outcomes, workspace / "shards")
     recent = held.pop("recent")[0] if "recent" in held else None
     if inputs.valid:
         recall = Recaller(schema, intake.tables.get, intake.counts)

@@ -50,4 +50,5 @@ def save_history(folder: Path, data: Prepared, recipe: Recipe, retrain: Retrain 
     log = RememberedLog(rows=len(new_ids), last_time=last_time, runs=intake.hashed.runs(own_rows))
     summary, ids = remember(history, log, new_ids, profiles)
     names = [field.name for field in data.schema.fields]
-    write_history(folder, summary, ids, facts, names, intake.log.take_by_batch(chosen, names))
+    sample = intake.log.take_by_batch(chosen, names)
+    write_history(folder, summary, ids, facts, outcomes.also, names, sample)

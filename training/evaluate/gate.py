@@ -11,7 +11,7 @@ from model_store.bundle.manifest import Metrics
 from model_store.bundle.reader import Bundle
 from model_store.bundle.verdict import Evidence, Verdict, VerdictName
 from model_store.common.compiled import Doubles
-from model_store.common.errors import UserError
+from model_store.common.errors import UserError, quoted
 from model_store.recipe import GateSettings
 from model_store.scoring.scorer import Scorer
 from training.common.metrics import losses, summarise
@@ -80,7 +80,7 @@ def _miscalibration(new: Metrics, active: Metrics, settings: GateSettings) -> st
         settings.calibration, abs(active["predicted_over_observed"] - 1) + settings.calibration / 2
     ):
         return None
-    return f"it is not calibrated: it predicts {ratio:.2f} times the observed clicks"
+    return f"it is not calibrated: it predicts {ratio:.2f} times what was observed"
 
 
 def other_outcome(label: str | None, active: Bundle) -> str:
@@ -100,6 +100,8 @@ class Gate:
     doubts_labels: bool = False
     # Whether the next retrain can go on from the candidate
     is_continued: bool = True
+    # The further outcome that it judges, if not the click. The way on is then the clicks' to say.
+    outcome: str | None = None
 
     def verdict(
         self,
@@ -111,7 +113,7 @@ class Gate:
         figures: dict[str, Any] | None = None,
     ) -> Verdict:
         keeps_rows = keeps_rows and self.is_continued
-        if name == "undecided":
+        if name == "undecided" and not self.outcome:
             text += (
                 ". The next retrain goes on from it; or try"
                 if keeps_rows
@@ -135,7 +137,8 @@ class Gate:
         """Why the candidate cannot be called better, although it is not clearly worse."""
         if not has_enough(evidence, self.settings):
             fewest = self.settings.min_clicks
-            return f"under {fewest} rows with a click, or without, are too few to tell"
+            what = quoted(self.outcome) if self.outcome else "a click"
+            return f"under {fewest} rows with {what}, or without, are too few to tell"
         if LossChange.of(evidence).high > self.settings.margin:
             return f"the rows are too few to rule out a rise of {self.settings.margin:.2%}"
         if LossChange.of(own).low > 0:
@@ -158,8 +161,9 @@ class Gate:
         found = change.against(name)
         if self.earlier.rows:
             found += f", counting {self.earlier.rows:,} rows that judged the versions before it"
+        events = f"of {quoted(self.outcome)}" if self.outcome else "clicks"
         both = (
-            f"On {own.rows:,} rows with {new['clicks']:,.0f} clicks that neither has learned, it "
+            f"On {own.rows:,} rows with {new['clicks']:,.0f} {events} that neither has learned, it "
             f"scores {new['logloss']:.4f} and {name} scores {active['logloss']:.4f}"
         )
         figures = {
@@ -170,6 +174,8 @@ class Gate:
         }
         verdict = partial(self.verdict, evidence=evidence, figures=figures)
         if has_enough(evidence, self.settings) and change.low > 0:
+            if self.outcome:
+                return verdict("worse", f"{found}. {both}")
             is_slight = change.high <= self.settings.margin
             rows = (
                 "learns its rows again"

@@ -11,9 +11,10 @@ import numpy as np
 from model_store.bundle.manifest import Metrics
 from model_store.bundle.reader import Bundle
 from model_store.bundle.verdict import Evidence
-from model_store.common.compiled import Doubles
+from model_store.common.compiled import DoubleMatrix, Doubles
 from model_store.common.errors import UserError
 from model_store.common.names import are_other_outcomes
+from model_store.features.schema import Schema
 from model_store.recipe import Recipe
 from model_store.registry.store import Store
 from model_store.scoring.scorer import Scorer
@@ -22,12 +23,13 @@ from training.common.outcomes import Outcomes, join_outcomes
 from training.data.as_served import recalling
 from training.data.encoding import encode_batch
 from training.data.labelled import read_labelled
-from training.data.labels import read_event_times, read_outcomes, schema_for_labelled
+from training.data.labels import read_event_times, read_outcomes, schema_for_labelled, settled
 from training.data.log import map_in_threads
 from training.evaluate.gate import LossChange, weigh
 from training.history.history import History, learned_by
 from training.history.row_hashes import Contents, HashedRows
 from training.readers.batch import Batch
+from training.readers.label_names import schema_for_logs
 from training.readers.reading import Reading
 
 
@@ -53,7 +55,7 @@ class Evaluation:
 
 
 class _Scored(NamedTuple):
-    probabilities: Doubles
+    probabilities: DoubleMatrix  # The click's first
     contents: Contents
     times: Doubles | None
 
@@ -65,14 +67,29 @@ def _score(scorer: Scorer, batch: Batch, recipe: Recipe, labels: Doubles) -> _Sc
         times = read_event_times(batch, schema) if schema.time else None
     columns = scorer.bundle.manifest.lineage.hashed_columns
     contents = Contents.of(batch, columns, labels, schema.time)
-    return _Scored(scorer.score(encode_batch(scorer.encoder, batch)), contents, times)
+    return _Scored(scorer.score_all(encode_batch(scorer.encoder, batch)), contents, times)
+
+
+def _times_of(pieces: Sequence[_Scored]) -> Doubles | None:
+    times = [piece.times for piece in pieces if piece.times is not None]
+    return np.concatenate(times) if len(times) == len(pieces) else None
 
 
 def _learned(store: Store, bundle: Bundle, pieces: Sequence[_Scored]) -> np.ndarray:
-    times = [piece.times for piece in pieces if piece.times is not None]
-    contents = Contents.join(piece.contents for piece in pieces)
-    rows = HashedRows(contents, np.concatenate(times) if len(times) == len(pieces) else None)
+    rows = HashedRows(Contents.join(piece.contents for piece in pieces), _times_of(pieces))
     return learned_by(bundle, History.of(store, bundle), rows)
+
+
+def _outcome_metrics(
+    schema: Schema, scores: list[Doubles], outcomes: Outcomes
+) -> dict[str, Metrics]:
+    """For those that the files have labels of."""
+    metrics = {}
+    for outcome, own in zip(schema.outcomes, scores, strict=True):
+        found = outcomes.of(outcome.name)
+        if (is_known := found.weights > 0).any():
+            metrics[outcome.name] = summarise(own[is_known], found.take(is_known))
+    return metrics
 
 
 def _difference(version: str, baseline: str, evidence: Evidence) -> Difference:
@@ -97,8 +114,12 @@ def evaluate_files(
                 f"{scorer.bundle.outcome!r}. Evaluate them apart, or choose one with --label."
             )
 
+    by_name = {each.name: each for scorer in scorers for each in scorer.bundle.schema.outcomes}
+    further = list(by_name.values())
+
     def score(batch: Batch) -> tuple[Outcomes, list[_Scored]]:
         schema = schema_for_labelled(first, batch.table.column_names, recipe)
+        schema.outcomes = further
         outcomes = read_outcomes(batch, schema, recipe)
         own = (recall(batch) if recall else batch for recall in recallers)
         pairs = zip(scorers, own, strict=True)
@@ -110,7 +131,11 @@ def evaluate_files(
             stack.enter_context(recalling(store, each.bundle, paths, recipe)) for each in scorers
         ]
         pieces, scored = zip(*map_in_threads(score, read_labelled(paths, reading)), strict=True)
-    outcomes = join_outcomes(list(pieces)).before_sampling(recipe.negative_rate)
+    times = _times_of([own[0] for own in scored])
+    schema = schema_for_logs(first).model_copy(update={"outcomes": further})
+    outcomes = settled(join_outcomes(list(pieces)), schema, times).before_sampling(
+        recipe.negative_rate
+    )
     if not outcomes.weights.any():
         raise UserError("Every row has a weight of 0.")
     evaluation = Evaluation({}, [], reading.notes)
@@ -121,11 +146,13 @@ def evaluate_files(
     scores, learned = {}, {}
     for scorer, own in zip(scorers, zip(*scored, strict=True), strict=True):
         name = scorer.version
-        scores[name] = np.concatenate([piece.probabilities for piece in own])
+        scores[name], *others = np.hstack([piece.probabilities for piece in own])
         learned[name] = _learned(store, scorer.bundle, own)
         evaluation.metrics[name] = summarise(scores[name], outcomes) | {
             "learned_rows": int(learned[name].sum())
         }
+        if figures := _outcome_metrics(scorer.bundle.schema, others, outcomes):
+            evaluation.metrics[name]["outcomes"] = figures
         if name != first.version:
             rows = ~(learned[name] | learned[first.version])
             evidence = weigh(scores[name][rows], scores[first.version][rows], outcomes.take(rows))

@@ -27,7 +27,7 @@ def worst_stretch(probabilities: Doubles, outcomes: Outcomes, times: Doubles) ->
     """Among the log's tenths, and short runs of them. None if its times are too coarse."""
     counted = outcomes.weights > 0
     probabilities, times = probabilities[counted], times[counted]
-    labels, weights, _ = outcomes.take(counted)
+    labels, weights, *_ = outcomes.take(counted)
     cuts = np.quantile(times, np.arange(1, _PARTS) / _PARTS)
     parts = np.unique(np.searchsorted(cuts, times, "right"), return_inverse=True)[1]
     clicks = np.bincount(parts, weights * labels)

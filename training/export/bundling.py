@@ -11,16 +11,15 @@ from safetensors.torch import save
 
 from model_store.bundle import file_names
 from model_store.bundle.details import Details, Int8Trial
-from model_store.bundle.manifest import Calibration, Manifest, Probes
+from model_store.bundle.manifest import Manifest, Probes
 from model_store.bundle.reader import Bundle, checksum
-from model_store.common.compiled import Doubles
 from model_store.common.errors import UserError
 from model_store.common.files import write_model
 from model_store.features import drift
 from model_store.features.requests.json import encode_records
 from model_store.scoring.runtime import load_graph
-from model_store.scoring.scorer import Scorer, to_probabilities
-from training.common.metrics import summarise
+from model_store.scoring.scorer import Calibrations, Scorer
+from training.common.metrics import auc
 from training.data.prepare import Prepared
 from training.data.rows import Rows
 from training.data.vocabulary import write_vocabulary
@@ -38,12 +37,12 @@ _INT8_CALIBRATION_SHIFT = 0.01
 _INT8_ROWS = 50_000
 
 
-def graph_logits(graph: onnx.ModelProto, model: ClickModel, rows: Rows, step: int = 512) -> Doubles:
+def graph_logits(
+    graph: onnx.ModelProto, model: ClickModel, rows: Rows, step: int = 512
+) -> np.ndarray:
     run = load_graph(graph.SerializeToString(), torch.get_num_threads())
     pieces = (rows.take(slice(first, first + step)) for first in range(0, rows.size, step))
-    return np.concatenate([run(model.embed_rows(piece).numpy()) for piece in pieces]).astype(
-        np.float64
-    )
+    return np.concatenate([run(model.embed_rows(piece).numpy()) for piece in pieces])
 
 
 def _check_graph(graph: onnx.ModelProto, model: ClickModel, rows: Rows) -> None:
@@ -64,7 +63,7 @@ def _try_int8(
     graph: onnx.ModelProto,
     model: ClickModel,
     data: Prepared,
-    calibration: Calibration,
+    calibrated: Calibrations,
     details: Details,
     say: Callable[[str], None],
 ) -> onnx.ModelProto | None:
@@ -73,12 +72,15 @@ def _try_int8(
         say("This model has no large matrix to quantise, so it stays float32.")
         return None
     rows = data.valid.take(slice(_INT8_ROWS))
-    before, after = (
-        summarise(to_probabilities(graph_logits(each, model, rows), calibration), rows.outcomes)
-        for each in (graph, small)
+    found = data.held["valid"][1].take(slice(_INT8_ROWS))
+    happened = [found, *(found.of(each.name) for each in data.schema.outcomes)]
+    before, after = (calibrated(graph_logits(each, model, rows)) for each in (graph, small))
+    # The worst of the outcomes
+    loss = max(
+        (auc(old, each) or 0) - (auc(new, each) or 0)
+        for old, new, each in zip(before, after, happened, strict=True)
     )
-    loss = (before["auc"] or 0) - (after["auc"] or 0)
-    shift = (after["predicted_over_observed"] or 1) / (before["predicted_over_observed"] or 1) - 1
+    shift = float(max(after @ found.weights / (before @ found.weights) - 1, key=abs))
     kept = loss <= _INT8_AUC_LOSS and abs(shift) <= _INT8_CALIBRATION_SHIFT
     details.int8 = Int8Trial(kept=kept, auc_loss=loss, calibration_shift=shift)
     verdict = "kept" if kept else "dropped, so the version serves float32"
@@ -112,17 +114,14 @@ def write_bundle(
     records = draw_probes(schema, vocabulary)
     ids, slot_weights, _ = encode_records(data.encoder, records)
     rows = Rows(ids, slot_weights, np.zeros(len(ids)), np.ones(len(ids)))
-    probes = Probes(
-        records=records,
-        probabilities=to_probabilities(model.logits(rows), manifest.calibration).tolist(),
-    )
+    calibrated = Calibrations(manifest, schema)
+    expected = calibrated(model.logits(rows).astype(np.float32))
+    probes = Probes(records=records, probabilities=expected.ravel().tolist())
     if manifest.recipe["precision"] == "int8" and (
-        small := _try_int8(graph, model, data, manifest.calibration, details, say)
+        small := _try_int8(graph, model, data, calibrated, details, say)
     ):
         graphs[file_names.INT8_GRAPH] = small
-        probes.int8_probabilities = to_probabilities(
-            graph_logits(small, model, rows), manifest.calibration
-        ).tolist()
+        probes.int8_probabilities = calibrated(graph_logits(small, model, rows)).ravel().tolist()
 
     buckets = drift.bucket_rows(
         schema, vocabulary["field"].to_numpy(), vocabulary["count"].to_numpy()

@@ -9,11 +9,11 @@ import onnx
 import torch
 from onnx import TensorProto, helper, numpy_helper
 
-from model_store.bundle.manifest import Calibration
+from model_store.bundle.reader import Bundle
 from model_store.common.compiled import FloatMatrix
 from model_store.features.schema import Schema
 from model_store.scoring.runtime import IDS, INPUT, OUTPUT, TABLE, WEIGHTS
-from model_store.scoring.scorer import MAX_LOGIT
+from model_store.scoring.scorer import MAX_LOGIT, Calibrations
 from training.models.click_model import Network
 from training.models.layers.folding import for_inference
 
@@ -21,7 +21,7 @@ _RECORDS = "records"
 
 
 def export_graph(network: Network, largest_norm: float = math.inf) -> onnx.ModelProto:
-    """From embeddings (records, fields, width) to logits (records,)."""
+    """From embeddings (records, fields, width) to logits, as `Network` gives them."""
     example = torch.zeros(3, network.fields, sum(network.widths))
     file = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
@@ -70,28 +70,44 @@ def with_lookup(
     return model
 
 
-def self_contained(
-    lookup: onnx.ModelProto, table: FloatMatrix, calibration: Calibration
-) -> onnx.ModelProto:
-    """Make a lookup graph hold its table and return calibrated probabilities, in place."""
-    numbers = {
-        "scale": calibration.scale,
-        "shift": calibration.shift,
-        "lowest": -MAX_LOGIT,
-        "highest": MAX_LOGIT,
-    }
-    add_constants(
-        lookup, **{TABLE: table}, **{name: np.array(n, np.float32) for name, n in numbers.items()}
-    )
-    graph = lookup.graph
-    del graph.input[0], graph.output[0]
-    graph.node.extend(
+def _probability_nodes(
+    model: onnx.ModelProto, logits: str, name: str, scale: float, shift: float
+) -> None:
+    numbers = {f"{name}.scale": scale, f"{name}.shift": shift}
+    add_constants(model, **{key: np.array(n, np.float32) for key, n in numbers.items()})
+    model.graph.node.extend(
         [
-            helper.make_node("Mul", [OUTPUT, "scale"], ["scaled"]),
-            helper.make_node("Add", ["scaled", "shift"], ["calibrated"]),
-            helper.make_node("Clip", ["calibrated", "lowest", "highest"], ["clipped"]),
-            helper.make_node("Sigmoid", ["clipped"], ["probability"]),
+            helper.make_node("Mul", [logits, f"{name}.scale"], [f"{name}.scaled"]),
+            helper.make_node("Add", [f"{name}.scaled", f"{name}.shift"], [f"{name}.calibrated"]),
+            helper.make_node(
+                "Clip", [f"{name}.calibrated", "lowest", "highest"], [f"{name}.clipped"]
+            ),
+            helper.make_node("Sigmoid", [f"{name}.clipped"], [name]),
         ]
     )
-    graph.output.append(helper.make_tensor_value_info("probability", TensorProto.FLOAT, [_RECORDS]))
+
+
+def self_contained(lookup: onnx.ModelProto, table: FloatMatrix, bundle: Bundle) -> onnx.ModelProto:
+    """Make a lookup graph hold its table and return calibrated probabilities, in place."""
+    limits = {
+        "lowest": np.array(-MAX_LOGIT, np.float32),
+        "highest": np.array(MAX_LOGIT, np.float32),
+    }
+    add_constants(lookup, **{TABLE: table}, **limits)
+    graph = lookup.graph
+    del graph.input[0], graph.output[0]
+    names = ["probability", *(outcome.column for outcome in bundle.schema.outcomes)]
+    settings = Calibrations(bundle.manifest, bundle.schema).settings
+    for at, (name, (scale, shift, after_click)) in enumerate(zip(names, settings, strict=True)):
+        logits = OUTPUT
+        if len(names) > 1:
+            logits = f"logits.{at}"
+            add_constants(lookup, **{f"column.{at}": np.array(at)})
+            graph.node.append(
+                helper.make_node("Gather", [OUTPUT, f"column.{at}"], [logits], axis=1)
+            )
+        _probability_nodes(lookup, logits, f"share.{at}" if after_click else name, scale, shift)
+        if after_click:
+            graph.node.append(helper.make_node("Mul", [f"share.{at}", names[0]], [name]))
+        graph.output.append(helper.make_tensor_value_info(name, TensorProto.FLOAT, [_RECORDS]))
     return lookup

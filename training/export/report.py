@@ -73,6 +73,12 @@ def render_report(manifest: Manifest, details: Details, schema: Schema) -> str:
     )
     return template.render(
         manifest=manifest,
+        metrics=manifest.metrics
+        | {
+            f"{rows}, {name}": figures
+            for name, result in manifest.outcomes.items()
+            for rows, figures in result.metrics.items()
+        },
         label=manifest.lineage.outcome or schema.label,
         source_headings=SOURCE_HEADINGS,
         sources=list(map(describe_source, manifest.lineage.sources)),

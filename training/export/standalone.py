@@ -45,9 +45,7 @@ def export_standalone(bundle: Bundle, path: Path) -> None:
     fields = json.dumps(_describe_fields(bundle))
     if table.nbytes + len(fields) > 0.95 * onnx.checker.MAXIMUM_PROTOBUF:
         raise UserError("One ONNX file holds at most 2 GB; train with a lower max_values or width.")
-    model = self_contained(
-        onnx.load(bundle.path / file_names.LOOKUP_GRAPH), table, bundle.manifest.calibration
-    )
+    model = self_contained(onnx.load(bundle.path / file_names.LOOKUP_GRAPH), table, bundle)
     onnx.helper.set_model_props(model, {"version": bundle.version, "fields": fields})
     with replacing(path) as file:
         file.write(model.SerializeToString())

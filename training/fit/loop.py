@@ -94,14 +94,14 @@ class Fitter:
     def steps_per_epoch(self) -> int:
         return -(-self.train.size // self.batch_size)
 
-    def _new_seed(self) -> int:
+    def new_seed(self) -> int:
         """Each stage has its own seed, so a resumed run need not replay the earlier ones."""
         seed = int(np.random.SeedSequence([self.seed, next(self.stages)]).generate_state(1)[0])
         torch.manual_seed(seed)
         return seed
 
     def build(self, architecture: Architecture) -> ClickModel:
-        self._new_seed()
+        self.new_seed()
         layout = self.layout
         sample = self.train.sample().outcomes
         model = ClickModel(
@@ -135,7 +135,7 @@ class Fitter:
                 del pool, arrays, tensors  # Before the next pool is loaded
 
     def with_values_hidden(self, rows: Rows) -> Rows:
-        self._new_seed()
+        self.new_seed()
         hide = IdDropout(self.layout, self.train.sample(), strength=1.0)
         ids, slot_weights = hide(torch.as_tensor(rows.ids), torch.as_tensor(rows.slot_weights))
         return rows._replace(ids=ids.numpy(), slot_weights=slot_weights.numpy())
@@ -158,7 +158,7 @@ class Fitter:
 
     def run(self, model: ClickModel, steps: int, title: str, grda: GRDA | None = None) -> None:
         """Take a fixed number of steps, with no validation."""
-        seed = self._new_seed()
+        seed = self.new_seed()
         stepper = self._stepper(model.train(), seed, grda)
         with self.progress.stage(title, steps):
             for batch in islice(self._batches(seed), steps):
@@ -200,7 +200,7 @@ class Fitter:
         """Leave the best weights in `model`. With `epochs`, run exactly so long, unvalidated."""
         settings = self.settings
         per_epoch = self.steps_per_epoch
-        seed = self._new_seed()
+        seed = self.new_seed()
         started = time.monotonic()
         stepper = self._stepper(model, seed)
         average = WeightAverage(model, settings.averaging * per_epoch, stepper.table.lazy)

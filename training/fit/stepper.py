@@ -78,6 +78,9 @@ class Stepper:
         gradients = [each.clone(memory_format=torch.contiguous_format) for each in found]
         distributed.all_reduce_mean(gradients)
         # Processes exchange their batches' gradients, which are far smaller than the table's.
+        of_vectors = of_vectors[
+            ..., : self.model.table.shape[1]
+        ].contiguous()  # The rest is frozen.
         batch = ids, slot_weights / distributed.world_size(), of_vectors
         rows, of_table = self.table.gradient(*map(distributed.all_gather_rows, batch))
         _clip([*gradients, of_table])

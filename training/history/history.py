@@ -3,12 +3,12 @@
 It lies beside the bundle, not in it, since it holds users' rows and serving needs none of it.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import reduce
 from itertools import compress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from zipfile import BadZipFile
 
 import numpy as np
@@ -47,6 +47,7 @@ class Summary(Stored):
     # The last event time of the logs whose ids are not.
     forgotten_until: float | None = None
     profiles: list[Profile] = []
+    outcomes: list[str] = []
 
 
 class SampleFacts(NamedTuple):
@@ -65,6 +66,7 @@ class History:
     summary: Summary
     ids: Keys
     facts: SampleFacts
+    also: Mapping[str, Doubles]  # The sampled rows' labels of each further outcome
 
     @classmethod
     def of(cls, store: Store, bundle: Bundle) -> "History | None":
@@ -76,8 +78,9 @@ class History:
             summary = Summary.model_validate_json((folder / _SUMMARY).read_bytes())
             with np.load(folder / _FACTS) as arrays:
                 facts = SampleFacts._make(arrays[name] for name in SampleFacts._fields)
+                also = {name: arrays[f"also{at}"] for at, name in enumerate(summary.outcomes)}
             pa.ipc.open_file(folder / _TEXTS)
-            return cls(folder, summary, np.load(folder / _IDS), facts)
+            return cls(folder, summary, np.load(folder / _IDS), facts, also)
         except (OSError, ValueError, EOFError, BadZipFile) as error:
             raise UserError(
                 f"The history of {bundle.version} is damaged ({error}). Restore {folder} from a "
@@ -171,14 +174,19 @@ def write_history(
     summary: Summary,
     ids: Keys,
     facts: SampleFacts,
+    also: Mapping[str, Doubles],
     names: list[str],
     sample: Iterable[list[pa.Array]],
 ) -> None:
     """`sample` has the named columns of the sampled rows, a batch at a time."""
     folder.mkdir(mode=0o700)
-    write_model(folder / _SUMMARY, summary, durable=False)
+    write_model(
+        folder / _SUMMARY, summary.model_copy(update={"outcomes": list(also)}), durable=False
+    )
     np.save(folder / _IDS, ids)
-    np.savez(folder / _FACTS, **facts._asdict())
+    labels = {f"also{at}": each for at, each in enumerate(also.values())}
+    arrays: dict[str, Any] = facts._asdict() | labels
+    np.savez(folder / _FACTS, **arrays)
     schema = pa.schema(dict.fromkeys(names, pa.string()))
     with pa.ipc.new_file(folder / _TEXTS, schema, options=_PACKED) as writer:
         # Or each retrain would leave the sample in more and smaller pieces.

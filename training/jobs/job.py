@@ -18,13 +18,13 @@ from training.common.progress import Progress
 from training.data.intake import Intake, read_intake
 from training.data.memory.for_versions import supply_fields
 from training.data.memory.keeping import lineage_counts
-from training.data.prepare import Prepared
 from training.history.split import RESERVED
 from training.history.suspects import set_aside
 from training.jobs.planning import Plan, Planner
 from training.jobs.request import inputs_for, recipe_for
 from training.jobs.start import find_start
-from training.pipeline import build_bundle
+from training.outcomes.judging import judge_outcomes
+from training.pipeline import Trained, build_bundle
 
 
 class _JobProgress(Progress):
@@ -112,7 +112,7 @@ class _Retraining:
         trained = build_bundle(
             inputs, intake, store, workspace, self._progress, set_up_torch(device), retrain
         )
-        verdict = self._judge(plan, trained.scorer, trained.data, recipe)
+        verdict = self._judge(plan, trained, recipe)
         trained.record(job=self._id, gate=verdict)
         with self._jobs.editing(self._id) as job:
             if job.state != "running":
@@ -152,7 +152,7 @@ class _Retraining:
             )
         self._finish(reason, activated=False)
 
-    def _judge(self, plan: Plan | None, scorer: Scorer, data: Prepared, recipe: Recipe) -> Verdict:
+    def _judge(self, plan: Plan | None, trained: Trained, recipe: Recipe) -> Verdict:
         if plan is None:
             return Verdict(passed=True, reason="There is no real version to compare it with.")
         gate = plan.gate
@@ -162,8 +162,17 @@ class _Retraining:
             baseline = Scorer(gate.baseline)
         except BadBundle as error:
             return gate.verdict("undecided", str(error).rstrip("."), keeps_rows=False)
-        rows = data.division.rows(RESERVED)[: len(plan.unlearned)] & plan.unlearned
-        return gate.run(scorer, baseline, data.intake, rows, recipe.negative_rate)
+        intake = trained.data.intake
+        rows = trained.data.division.rows(RESERVED)[: len(plan.unlearned)] & plan.unlearned
+        verdict = gate.run(trained.scorer, baseline, intake, rows, recipe.negative_rate)
+        if not verdict.figures:
+            return verdict
+        later = {
+            name: reserved & plan.unlearned_for(name, intake)
+            for name, reserved in trained.reserved_for_outcomes.items()
+        }
+        scorers = [trained.scorer, baseline]
+        return judge_outcomes(verdict, gate, scorers, intake, later, recipe.negative_rate)
 
     def _go_live(self, version: str, verdict: Verdict) -> None:
         note = ""

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import reduce
 
@@ -27,6 +28,8 @@ from training.history.history import History, learned_by
 from training.history.split import RESERVED
 from training.history.suspects import find_suspects, held_rows, replaces_suspect
 from training.jobs.start import Start, fits_weights_of, trains_alike
+from training.outcomes.judging import doubt_rate
+from training.outcomes.rows import newly_labelled
 
 _SAME_END_SECONDS = 600
 
@@ -43,6 +46,13 @@ class Plan:
     # The new rows, and those of them that the findings concern
     checked: np.ndarray | None = None
     suspect: np.ndarray | None = None
+
+    def unlearned_for(self, outcome: str, intake: Intake) -> np.ndarray:
+        """Rows whose click the active version has learned may be new to it for a later outcome."""
+        until = self.gate.baseline.manifest.lineage.outcomes_seen_until.get(outcome)
+        if until is None or intake.times is None:
+            return self.unlearned
+        return np.asarray(self.unlearned | (intake.times > until))
 
 
 def why_incomparable(intake: Intake, active: Bundle) -> str | None:
@@ -99,6 +109,9 @@ class Planner:
         retrain.new = ~retrain.skipped
         if self._goes_on:
             self._go_on(known, plan)
+        retrain.known = known
+        if not self._request.accept:
+            self._check_outcomes(plan.checked, known)
         retrain.accepted = list(dict.fromkeys(finding.check for finding in self._check.findings))
         gate.doubts_labels = "signal" in retrain.accepted
         if "copies" in retrain.accepted:  # A copy of a training row would flatter the new version.
@@ -183,6 +196,19 @@ class Planner:
         if findings and explains_all and (has_good_rows or not pooled):
             self._check.findings = findings
             plan.suspect = suspect
+
+    def _check_outcomes(self, new: np.ndarray, known: np.ndarray) -> None:
+        """A broken feed of conversions costs only their rows, and the clicks go on."""
+        intake, (rows_from, version) = self._intake, self._start
+        for outcome in intake.schema.outcomes:
+            rows = newly_labelled(intake, outcome.name, new, known, rows_from.manifest.lineage)
+            if version.schema.outcome(outcome.name) and rows.any():
+                with suppress(UserError):  # The clicks' check has said that it cannot score them.
+                    if note := doubt_rate(
+                        Scorer(version), outcome, intake, rows, self._recipe.negative_rate
+                    ):
+                        intake.outcomes.also[outcome.name][rows] = np.nan
+                        self._check.notes.append(note)
 
     def _name_corrections(self, known: np.ndarray, new: np.ndarray) -> None:
         """If most of a log is known, and the rest lies among it, the rest alone looks broken."""

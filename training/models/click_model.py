@@ -16,12 +16,16 @@ from training.models.backbones import BACKBONES
 from training.models.base import Shape
 from training.models.layers.folding import for_inference
 from training.models.layers.frnet import FRNet
+from training.models.layers.tower import OWN_WIDTH, Tower
 
 _INFERENCE_ROWS = 1024
 
 
 class Network(nn.Module):
-    """The part that becomes the ONNX graph: (B, F, table width) to logits (B,)."""
+    """The part that becomes the ONNX graph: (B, F, table width) to logits.
+
+    They are (B,) or, with further outcomes, (B, 1 + towers).
+    """
 
     def __init__(self, architecture: Architecture, names: list[str]) -> None:
         super().__init__()
@@ -37,14 +41,25 @@ class Network(nn.Module):
         self.extra = self.backbone.extra_width
         # The table's columns: embeddings, the backbone's extra ones, and the first-order weight.
         self.widths = [size for size in (shape.width, self.extra, int(self.first_order)) if size]
+        # Each tower's columns come after those.
+        self.widths += [OWN_WIDTH] * architecture.towers
+        self.towers = nn.ModuleList(
+            Tower(len(names), shape.width) for _ in range(architecture.towers)
+        )
 
     def forward(self, vectors: Tensor) -> Tensor:
         parts = list(vectors.split(self.widths, 2)) if len(self.widths) > 1 else [vectors]
+        owned = [parts.pop() for _ in self.towers][::-1]
         embeddings = self.refiner(parts[0].contiguous())
         if self.extra:
             embeddings = torch.cat([embeddings, parts[1]], 2)
         logits: Tensor = self.backbone(embeddings).float() + self.bias
-        return logits + parts[-1].flatten(1).sum(1) if self.first_order else logits
+        if self.first_order:
+            logits = logits + parts[-1].flatten(1).sum(1)
+        further = [
+            tower(parts[0], own, logits) for tower, own in zip(self.towers, owned, strict=True)
+        ]
+        return torch.stack([logits, *further], 1) if further else logits
 
 
 class ClickModel(nn.Module):
@@ -58,7 +73,10 @@ class ClickModel(nn.Module):
         super().__init__()
         self.architecture = architecture
         self.network = Network(architecture, [field.name for field in schema.fields])
-        self.register_buffer("table", torch.empty(rows, sum(self.network.widths)).normal_(0, std))
+        self._add_table(schema, torch.empty(rows, sum(self.network.widths)).normal_(0, std))
+
+    def _add_table(self, schema: Schema, table: Tensor) -> None:
+        self.register_buffer("table", table)
         first_slots = torch.tensor(schema.first_slots)
         self.register_buffer("first_slots", first_slots, persistent=False)
         slot_fields = torch.repeat_interleave(first_slots.diff())
@@ -78,7 +96,8 @@ class ClickModel(nn.Module):
 
     def largest_norm(self, schema: Schema) -> float:
         """No field vector, for any record, is longer than this."""
-        return float(self.table.norm(dim=1).max()) * max(
+        table = self.table[:, : self.table.shape[1] - OWN_WIDTH * self.architecture.towers]
+        return float(table.norm(dim=1).max()) * max(
             field.largest_total_weight for field in schema.fields
         )
 

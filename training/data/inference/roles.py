@@ -25,6 +25,7 @@ from model_store.features.types.number import NumberField
 from model_store.features.types.sample import USUAL_MARKERS, Sample
 from model_store.recipe import Recipe
 from training.data.inference.event_time import choose_event_time
+from training.data.inference.further_outcomes import named_outcomes
 from training.data.inference.guessing import guess_type, refuse_rounded_ids
 from training.data.inference.role_table import Role, notes_on
 from training.data.labels import read_outcomes
@@ -239,11 +240,13 @@ def decide_roles(
     origins = origins or {}
     label, impressions = find_label([n for n in log.columns if n not in origins], recipe, base)
     schema = Schema(label=label, impressions=impressions, fields=[])
+    schema.outcomes = named_outcomes(log, reading, schema)
     chooser = _Chooser(log, reading, origins)
     samples = _samples(log, schema, recipe)
     special = {label: "label", impressions: "impressions", JOINED_TIME: "time"}
     special[JOINED_REQUEST] = "ignored"
     special[recipe.weight and log.name(recipe.weight, "the weight")] = "weight"
+    special |= {name: "outcome" for name in log.columns if schema.outcome(name)}
     samples = {name: sample for name, sample in samples.items() if not is_counted_name(name)}
     roles, fields = {}, {}
     for name, sample in samples.items():
@@ -264,7 +267,7 @@ def decide_roles(
     for field in schema.fields:
         if field.table:
             field.table = schema.field(field.table).name
-    own = {name: sample for name, sample in samples.items() if name not in origins}
+    own = {n: each for n, each in samples.items() if n not in origins and not schema.outcome(n)}
     choose_event_time(log, reading, schema, own)
     for name, field in fields.items():
         is_open = reading.column(name) is None

@@ -37,7 +37,7 @@ from training.readers.label_names import find_label
 
 def amounts_of(batch: Batch, schema: Schema, negative_rate: float) -> DoubleMatrix:
     """Each row's impressions and clicks, as in full traffic. Sample weights are no part of that."""
-    labels, weights, _ = read_outcomes(batch, schema, Recipe()).before_sampling(negative_rate)
+    labels, weights, *_ = read_outcomes(batch, schema, Recipe()).before_sampling(negative_rate)
     return np.stack([weights, weights * labels], axis=1)
 
 

@@ -192,15 +192,22 @@ def teacher_without_counters(fitter: Fitter, learns_validation: bool) -> Ensembl
     return _quick_ensemble(plain, learns_validation)
 
 
-def _taught_with_counters(
-    architecture: Architecture, fitter: Fitter, own_validation: bool
-) -> Fitted:
+def quick_teacher(fitter: Fitter, own_validation: bool) -> tuple[Teacher, Teacher]:
+    """And what is most like it, of those that have not learned the validation rows."""
+    if not (schema := fitter.layout.schema).live:
+        ensemble = _quick_ensemble(fitter, own_validation)
+        return ensemble, ensemble.before_rounds()
     fitter = replace(fitter, uncounted_share=0)
     # The counters carry what the latest rows say, and those rows judge better than a fold.
     counted = _quick_ensemble(fitter, learns_validation=False)
-    teacher = ByFeed(
-        counted, teacher_without_counters(fitter, own_validation), fitter.layout.schema
-    )
+    return ByFeed(counted, teacher_without_counters(fitter, own_validation), schema), counted
+
+
+def _taught_with_counters(
+    architecture: Architecture, fitter: Fitter, own_validation: bool
+) -> Fitted:
+    teacher, counted = quick_teacher(fitter, own_validation)
+    fitter = replace(fitter, uncounted_share=0)
     candidates = candidate_fitters(architecture, fitter, is_small(architecture, fitter))
     level, served = next(iter(candidates.items()))
     student = _start(architecture, served)

@@ -29,6 +29,7 @@ from training.fit.strategies.adaptation import (
 from training.fit.strategies.distillation import ByFeed, Ensemble, Family, Teacher, distil
 from training.fit.strategies.trees import Trees
 from training.models.click_model import ClickModel, load_model
+from training.models.outcome_model import take_towers
 
 # How far a row is shrunk if all that it was learned from is learned again.
 _SHRINKAGE = 0.5
@@ -136,7 +137,8 @@ def _learn_validation_rows(model: ClickModel, fitter: Fitter) -> ClickModel:
 
 def fit_onward(parent: Bundle, data: Prepared, fitter: Fitter) -> Fitted:
     carried, as_parent_saw = carry_over(parent, data)
-    architecture = carried.to(fitter.device).architecture
+    take_towers(carried.to(fitter.device))  # They are fitted later, on the new click model.
+    architecture = carried.architecture
     is_new = torch.as_tensor(as_parent_saw != np.arange(len(as_parent_saw)))
     cold = replace(
         fitter,

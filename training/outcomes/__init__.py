@@ -1,0 +1,1 @@
+"""Further outcomes, such as conversions: their rows, their towers and their verdicts."""
