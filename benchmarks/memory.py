@@ -16,8 +16,8 @@ from harness.processes import CTRSERVE
 from harness.redis_servers import Redis
 from harness.server import Server
 from harness.traffic import arrow_body
-from model_store.entities.memory import Memory
 from model_store.registry.store import Store
+from model_store.registry.tables import read_memory
 
 START, EVENTS_A_SECOND, LOGGED = 1_700_000_000, 100, 500_000
 KEY = {"Authorization": "Bearer key"}
@@ -223,7 +223,7 @@ def workers(traffic):
         common.load(server.url + "/predict", traffic.requests(100), 32, 10)
         found = sorted((each.memory_info() for each in server.family()), key=lambda each: each.rss)
         own = ", ".join(f"{(each.rss - each.shared) / 2**20:.0f}" for each in found[-2:])
-    memory = Memory.read(traffic.store.paths.memory)
+    memory = read_memory(traffic.store)
     memory.sweep(grace=0)
     sizes = [f"{each.manifest.key} {megabytes(each.folder):,.0f}" for each in memory.stored_tables]
     sizes.append(f"counters {megabytes(memory.counters.folder):,.0f}")
@@ -244,7 +244,7 @@ def keep_in_memory(folder, share):
 def redis(traffic):
     """Each run is short and has a new worker and new users, so little more comes into memory."""
     options, store = traffic.options, traffic.store
-    table = Memory.read(store.paths.memory).stored_table("user_id")
+    table = read_memory(store).stored_table("user_id")
     users = np.random.default_rng(0).choice(options.users, 300_000, replace=False)
     shares = iter(np.array_split(users, 4 * options.rounds))
     common.run(*CTRSERVE, "activate", "v2", "--store", store.root)

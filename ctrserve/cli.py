@@ -5,7 +5,7 @@ import sys
 
 import click
 
-from ctrserve.commands import memory, running, store, training
+from ctrserve.commands import memory, remote, running, store, training
 from ctrserve.options import PREFIX
 from model_store.common.errors import UserError, nearest
 
@@ -19,7 +19,7 @@ def commands() -> None:
     """
 
 
-for _module in (training, store, memory, running):
+for _module in (training, store, memory, running, remote):
     for _member in vars(_module).values():
         if isinstance(_member, click.Command):
             commands.add_command(_member)

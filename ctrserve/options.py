@@ -2,14 +2,16 @@
 
 import json
 from collections.abc import Callable
+from functools import wraps
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal, TypeVar, get_args, get_origin
+from typing import Any, Literal, TypeVar, cast, get_args, get_origin
 
 import click
 from pydantic import BaseModel, ValidationError
 
 from model_store.common.errors import UserError, describe_invalid
+from model_store.registry.endpoints import create_endpoint, find_endpoint, open_endpoint
 from model_store.registry.store import Store
 
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -81,6 +83,25 @@ store_option = option(
     callback=lambda _, __, path: Store(Path(path)),
     help="The folder of versions and jobs",
 )
+
+
+def endpoint_options(*, creates: bool = False) -> Callable[[Command], Command]:
+    """--store and --endpoint. The command gets the store as that endpoint sees it."""
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def run(store: Store, endpoint: str | None, **given: Any) -> Any:
+            if creates and endpoint is not None and not find_endpoint(store, endpoint):
+                create_endpoint(store, endpoint, "command line")
+                click.echo(f"Created the endpoint {endpoint!r}.", err=True)
+            return command(store=open_endpoint(store, endpoint), **given)
+
+        return store_option(endpoint_option(cast(Command, run)))
+
+    return decorate
+
+
+endpoint_option = option("--endpoint", metavar="NAME", help="[default: the default endpoint]")
 json_option = option("--json", "as_json", is_flag=True, help="Print the result as JSON")
 version_option = option("--version", help="[default: the active one]")
 device_option = option("--device", default="auto", type=click.Choice(["auto", "cpu", "cuda"]))

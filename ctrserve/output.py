@@ -137,6 +137,19 @@ def format_versions(summaries: list[dict[str, Any]], serving: Serving) -> str:
     return f"{format_table(rows)}\n\n{hint}\n  ctrserve evaluate LOG --version v1 --version v2"
 
 
+def format_endpoints(described: list[dict[str, Any]]) -> str:
+    rows = [
+        [
+            each["name"],
+            each.get("active") or "",
+            str(each.get("versions", "")),
+            each.get("damaged") or ("the default" if each["default"] else ""),
+        ]
+        for each in described
+    ]
+    return format_table([["endpoint", "active", "versions", ""], *rows])
+
+
 def format_comparison(trials: list["Trial"]) -> str:
     rows = [["model", "AUC", "log loss", "µs/record", "MB", ""]]
     for trial in trials:

@@ -146,6 +146,10 @@ class Recipe(Strict):
         found = (how for key, how in self.columns.items() if fold_name(key) == fold_name(name))
         return next(found, None)
 
+    def window_of(self, outcome: str) -> float | None:
+        found = (each for key, each in self.windows.items() if fold_name(key) == fold_name(outcome))
+        return next(found, None)
+
     def inheritable(self) -> Self:
         """The settings without those that describe one data set."""
         return self.updated(
@@ -153,11 +157,18 @@ class Recipe(Strict):
         )
 
 
-def read_recipe(path: Path) -> Recipe:
+def read_settings(path: Path) -> dict[str, Any]:
+    """Only those that the file names."""
     try:
-        return Recipe().updated(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        settings = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        Recipe().updated(settings)
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, UserError) as error:
         raise UserError(f"{path}: {error}") from None
+    return settings
+
+
+def read_recipe(path: Path) -> Recipe:
+    return Recipe().updated(read_settings(path))
 
 
 def recipe_of(bundle: Bundle) -> Recipe:

@@ -22,6 +22,7 @@ from model_store.common.files import is_locked, locked
 from model_store.common.logging import configure_logging
 from model_store.common.processes import exit_with_parent
 from model_store.feedback.settings import set_window
+from model_store.registry.endpoints import name_default
 from model_store.registry.store import Store
 from model_store.scoring.runtime import Device, choose_device
 from service.chores import Chores
@@ -57,6 +58,7 @@ def worker_app() -> ASGIApp:
 def _completed(settings: Settings, device: Device) -> Settings:
     settings = settings.model_copy()
     store = Store(settings.store)
+    name_default(store, settings.name)
     cpus = loky.cpu_count()
     # Processes scale better than one model's threads. On a GPU, each would hold its own table.
     settings.workers = settings.workers or (

@@ -6,6 +6,7 @@ from typing import Literal
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from model_store.feedback.settings import LoopSettings
+from model_store.registry.endpoints import DEFAULT_NAME
 from model_store.registry.retention import Retention
 
 MEGABYTE = 1 << 20
@@ -25,7 +26,7 @@ class Settings(WorkerSettings, LoopSettings):
         None, description="Model threads a process [default: CPUs / workers]"
     )
     job_worker: bool = Field(True, description="Run retraining jobs here, if torch is installed")
-    name: str = Field("ctr", pattern=r"^[\w.-]+$", description="Model name under /v2/models")
+    name: str = Field(DEFAULT_NAME, pattern=r"^[\w.-]+$", description="The default endpoint's name")
 
     admin_token: str | None = Field(None, description="Token for /admin [default: generated]")
     api_key: str | None = Field(None, description="Key for scoring [default: none needed]")

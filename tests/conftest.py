@@ -9,9 +9,18 @@ import pytest
 from hypothesis import settings
 
 from harness import traffic
+from harness.market import market
 from harness.server import Server
 from model_store.registry.store import Store
-from tests.helpers import COUNTERS, records_of, score, train, train_living, write_json_lines
+from tests.helpers import (
+    COUNTERS,
+    records_of,
+    score,
+    train,
+    train_living,
+    write_json_lines,
+    write_parquet,
+)
 from training.synthetic import shop
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -96,3 +105,17 @@ def original_living_store(tmp_path_factory):
 @pytest.fixture
 def living_store(tmp_path, original_living_store):
     return Store(shutil.copytree(original_living_store, tmp_path / "store"))
+
+
+@pytest.fixture(scope="session")
+def original_market_store(tmp_path_factory):
+    """v1, which also predicts sales and saves."""
+    folder = tmp_path_factory.mktemp("market")
+    log = write_parquet(folder / "log.parquet", market(30_000)[0])
+    train(log, folder / "store", "--model", "fm", "--also", "sale", "--also", "save")
+    return folder / "store"
+
+
+@pytest.fixture
+def market_store(tmp_path, original_market_store):
+    return Store(shutil.copytree(original_market_store, tmp_path / "store"))

@@ -16,12 +16,12 @@ from model_store.bundle.manifest import EXTENDED_FORMAT, FORMAT, Manifest
 from model_store.bundle.reader import Bundle
 from model_store.common.compiled import Doubles
 from model_store.common.errors import UserError
-from model_store.entities.memory import Memory
 from model_store.recipe import Recipe
 from model_store.registry.paths import created
 from model_store.registry.retention import RESUMABLE, prune_leftovers
 from model_store.registry.rollout import Rollout
 from model_store.registry.store import Store
+from model_store.registry.tables import read_memory
 from model_store.scoring.scorer import Scorer
 from training.common.machine import set_up_torch
 from training.common.progress import Progress
@@ -70,13 +70,13 @@ class Trained:
 
     def publish(self, store: Store, held: bool = False) -> str:
         intake = self.data.intake
-        with store.lock(FORGETTING_LOCK):
+        with store.default.lock(FORGETTING_LOCK):
             self._refuse_forgotten(store)
             keep_memory(store, intake.tables.staged, intake.counts, "training")
             return store.publish(self.scorer.bundle.path, self.history, held=held)
 
     def _refuse_forgotten(self, store: Store) -> None:
-        forgotten = Memory.read(store.paths.memory).forgotten
+        forgotten = read_memory(store).forgotten
         if len(forgotten.values) > self.forgotten_values:
             log = self.data.intake.log
             kept = without_forgotten_values(self.data.vocabulary, self.data.schema, forgotten)

@@ -18,7 +18,6 @@ from model_store.common.names import are_other_outcomes
 from model_store.entities.counters.feed import Feed, counters_of
 from model_store.entities.counters.runs import NO_EVENTS
 from model_store.entities.counters.values import Counts
-from model_store.entities.memory import Memory
 from model_store.entities.tables.edits import without_forgotten_cells
 from model_store.entities.tables.stored import copy_table
 from model_store.entities.tables.table import Table
@@ -27,6 +26,7 @@ from model_store.registry.paths import created
 from model_store.registry.rollout import Rollout
 from model_store.registry.store import Store
 from model_store.registry.summaries import local_names
+from model_store.registry.tables import read_memory
 from model_store.scoring.scorer import Scorer
 from training.data.intake import Intake, hash_rows, take_in
 from training.data.labelled import read_labelled
@@ -80,7 +80,7 @@ class Promoter:
                 "undecided", "no labelled rows were given to judge it on, as with --gate FILE"
             )
         intake = _read_gate_log(self.gate_paths, self.recipe, active, workspace / "log")
-        own, theirs = (Memory.read(each.paths.memory) for each in (self.store, self.origin))
+        own, theirs = (read_memory(each) for each in (self.store, self.origin))
 
         def tables(key: str) -> Table | None:
             return own.table(key) or theirs.table(key)
@@ -126,13 +126,13 @@ class Promoter:
         history = None
         if (source := self.origin.paths.history(bundle.id)).exists():
             history = Path(shutil.copytree(source, workspace / "history"))
-        with self.store.lock(FORGETTING_LOCK):
+        with self.store.default.lock(FORGETTING_LOCK):
             self._bring_memory(bundle, history, workspace)
             return self.store.publish(staged.path, history)
 
     def _bring_memory(self, bundle: Bundle, history: Path | None, workspace: Path) -> None:
         """The tables and counters that this store lacks, without what it has forgotten."""
-        own, theirs = (Memory.read(each.paths.memory) for each in (self.store, self.origin))
+        own, theirs = (read_memory(each) for each in (self.store, self.origin))
         for value in own.forgotten.values:
             if embedding_rows(bundle, value.field, value.key):
                 raise Conflict(

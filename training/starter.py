@@ -1,8 +1,8 @@
 """The synthetic model that the demo serves, and that a new deployment starts with."""
 
-from model_store.entities.memory import Memory
 from model_store.recipe import Recipe
 from model_store.registry.store import Store
+from model_store.registry.tables import read_memory
 from training.data.intake import Inputs
 from training.data.memory.table_files import TableFile
 from training.pipeline import train_and_publish
@@ -18,7 +18,7 @@ def train_starter(store: Store) -> None:
         if not store.versions():
             log, *tables = shop_until_now().write(folder, _ROWS)
             inputs = Inputs([log], _QUICK, synthetic=True)
-            memory = Memory.read(store.paths.memory)
+            memory = read_memory(store)
             if memory.tables or memory.counters.current:  # Those are the user's, and stay.
                 inputs.recipe = _QUICK.updated({"live": False})
             else:

@@ -15,14 +15,19 @@ from model_store.features.schema import Schema
 from model_store.recipe import Recipe
 from model_store.registry.paths import created
 from model_store.registry.store import Store
-from model_store.registry.tables import describe_table, replace_table, serving_bundles
+from model_store.registry.tables import (
+    describe_table,
+    read_memory,
+    replace_table,
+    serving_anywhere,
+)
 from training.data.memory.keeping import FORGETTING_LOCK
 from training.data.memory.table_files import TableFile, TableReader, TimeChoice
 
 
 def _as_the_table_names_them(store: Store, key: str | None) -> Schema | None:
     """The fields that a serving version reads from the table."""
-    for bundle in serving_bundles(store):
+    for bundle in serving_anywhere(store).values():
         if key and (fields := fields_from(bundle.schema, key)):
             renamed = [field.model_copy(update={"name": field.table_column}) for field in fields]
             return Schema(label=bundle.schema.label, fields=renamed)
@@ -33,7 +38,9 @@ def _find_key(reader: TableReader, store: Store, memory: Memory) -> str:
     keys = [table.manifest.key for table in memory.tables]
     if set(map(loose_name, keys)) & set(map(loose_name, reader.columns)):
         return reader.shared_key(keys, "the keys of the store's tables")
-    fields = (field for bundle in serving_bundles(store) for field in key_fields(bundle.schema))
+    fields = (
+        field for bundle in serving_anywhere(store).values() for field in key_fields(bundle.schema)
+    )
     return reader.shared_key([field.name for field in fields], "the serving versions")
 
 
@@ -50,7 +57,7 @@ def put_table(
     store: Store, file: TableFile, time: TimeChoice, described: Recipe, actor: str
 ) -> dict[str, Any]:
     with store.workspace() as folder:
-        memory = Memory.read(store.paths.memory)
+        memory = read_memory(store)
         forgotten = len(memory.forgotten.values)
         known = _as_the_table_names_them(store, file.key)
         reader = TableReader(file.name, described, folder / "table", known)
@@ -64,7 +71,7 @@ def put_table(
                 for each in (before, table)
             )
             notes.append(f"The time from which a row holds was {old}, and is now {new}.")
-        with store.lock(FORGETTING_LOCK):
+        with store.default.lock(FORGETTING_LOCK):
             memory.refresh()
             if len(memory.forgotten.values) > forgotten:
                 part = created(folder / "without-forgotten")

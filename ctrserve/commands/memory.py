@@ -74,12 +74,11 @@ def tables(
     **described: Any,
 ) -> None:
     """List the stored tables, or replace one."""
-    from model_store.entities.memory import Memory
     from model_store.registry.heartbeats import wait_for_memory
-    from model_store.registry.tables import describe_table
+    from model_store.registry.tables import describe_table, memory_of, read_memory
 
     if not action:
-        memory = Memory.read(store.paths.memory)
+        memory = read_memory(store)
         found = [describe_table(store, table) for table in memory.tables]
         notes = [f"{damage}." for damage in memory.damage]
     elif file:
@@ -87,7 +86,7 @@ def tables(
 
         found = [put_file(store, *TableFile.parse(file), time, described, _ACTOR)]
         notes = found[0]["notes"]
-        wait_for_memory(store, Memory(store.paths.memory).new_revision(), _WAIT_SECONDS)
+        wait_for_memory(store, memory_of(store).new_revision(), _WAIT_SECONDS)
     else:
         raise UserError("Name the file, as in: ctrserve tables put items.csv:item_id")
     for note in notes:

@@ -1,4 +1,4 @@
-"""score, evaluate, versions, activate, rollback and promote."""
+"""score, evaluate, versions, endpoints, activate, rollback and promote."""
 
 from dataclasses import asdict
 from pathlib import Path
@@ -8,10 +8,17 @@ import click
 
 from ctrserve import options
 from ctrserve.options import option
-from ctrserve.output import format_difference, format_metrics, format_versions
+from ctrserve.output import format_difference, format_endpoints, format_metrics, format_versions
 from model_store.bundle.verdict import standing
+from model_store.common.errors import UserError
 from model_store.common.input_files import find_files
 from model_store.recipe import Recipe
+from model_store.registry.endpoints import (
+    create_endpoint,
+    delete_endpoint,
+    describe_endpoints,
+    open_endpoint,
+)
 from model_store.registry.rollout import Rollout, canary_ending
 from model_store.registry.store import Store
 from model_store.registry.summaries import summarise_versions
@@ -21,7 +28,7 @@ if TYPE_CHECKING:
 
 _ACTOR = "command line"
 _scoring_options = options.together(
-    options.data_argument, options.device_option, options.store_option
+    options.data_argument, options.device_option, options.endpoint_options()
 )
 _force_option = click.option(
     "--force", is_flag=True, help="Accept a version with other fields or another label"
@@ -108,7 +115,7 @@ def evaluate(
 
 
 @click.command()
-@options.store_option
+@options.endpoint_options()
 @options.json_option
 def versions(store: Store, as_json: bool) -> None:
     """List the store's versions."""
@@ -121,10 +128,35 @@ def versions(store: Store, as_json: bool) -> None:
 
 
 @click.command()
+@click.argument(
+    "action", type=click.Choice(["create", "delete"]), required=False, metavar="[create|delete"
+)
+@click.argument("name", required=False, metavar="NAME]")
+@click.option("--force", is_flag=True, help="Delete it even if it has versions or open jobs")
+@options.store_option
+@options.json_option
+def endpoints(
+    action: str | None, name: str | None, force: bool, store: Store, as_json: bool
+) -> None:
+    """List the store's endpoints, or create or delete one."""
+    if action and name is None:
+        raise UserError(f"Name the endpoint, as in: ctrserve endpoints {action} search")
+    if action == "create":
+        create_endpoint(store, name or "", _ACTOR)
+    elif action == "delete":
+        delete_endpoint(store, name or "", _ACTOR, force=force)
+    found = describe_endpoints(store)
+    if as_json:
+        options.print_json({"endpoints": found})
+    else:
+        click.echo(format_endpoints(found))
+
+
+@click.command()
 @click.argument("version")
 @_force_option
 @_expect_option
-@options.store_option
+@options.endpoint_options()
 def activate(version: str, force: bool, expect_active: str | None, store: Store) -> None:
     """Serve a version, and end any canary. Returns once every running worker does."""
     store.bundle(version)
@@ -137,7 +169,7 @@ def activate(version: str, force: bool, expect_active: str | None, store: Store)
 @click.command()
 @click.option("--to", metavar="VERSION", help="Refuse unless the rollback returns to this version")
 @_expect_option
-@options.store_option
+@options.endpoint_options()
 def rollback(to: str | None, expect_active: str | None, store: Store) -> None:
     """Return to the version that was active before."""
     serving = Rollout(store, _ACTOR, expect_active=expect_active).rollback(to)
@@ -154,6 +186,9 @@ def rollback(to: str | None, expect_active: str | None, store: Store) -> None:
     help="The store that has it",
 )
 @click.option(
+    "--from-endpoint", metavar="NAME", help="Its endpoint there  [default: as --endpoint]"
+)
+@click.option(
     "--gate",
     multiple=True,
     metavar="FILE",
@@ -162,11 +197,12 @@ def rollback(to: str | None, expect_active: str | None, store: Store) -> None:
 @click.option("--accept", is_flag=True, help="Judge on those rows even if they are suspect")
 @_force_option
 @options.outcome_options
-@options.store_option
+@options.endpoint_options(creates=True)
 @options.json_option
 def promote(
     version: str,
     origin: Path,
+    from_endpoint: str | None,
     gate: tuple[str, ...],
     accept: bool,
     force: bool,
@@ -179,7 +215,8 @@ def promote(
     paths = find_files(gate)
     from training.promotion import Promoter
 
-    done = Promoter(store, Store(origin), paths, recipe, accept, force).promote(version)
+    source = open_endpoint(Store(origin), from_endpoint or store.endpoint)
+    done = Promoter(store, source, paths, recipe, accept, force).promote(version)
     reason = f"{standing(done.version, done.activated)} {done.gate.reason} {done.note}".strip()
     if as_json:
         gate_found = done.gate.model_dump(mode="json")

@@ -54,7 +54,6 @@ _training_options = options.together(
     option("--seed", type=int),
     option("--budget", type=float, help="Seconds for comparing models  [default: 300]"),
     options.device_option,
-    options.store_option,
     options.json_option,
 )
 
@@ -75,12 +74,12 @@ def _recipe(config: Path | None, **given: Any) -> Recipe:
 def _inputs(data: tuple[str, ...], store: Store, given: dict[str, Any]) -> "Inputs":
     table_files = given.pop("table_files")
     recipe, paths = _recipe(**given), find_files(data)
-    from model_store.entities.memory import Memory
+    from model_store.registry.tables import read_memory
     from training.data.intake import Inputs
     from training.data.memory.table_files import TableFile
 
     tables = list(map(TableFile.parse, table_files))
-    return Inputs(paths, recipe, tables=tables, memory=Memory.read(store.paths.memory))
+    return Inputs(paths, recipe, tables=tables, memory=read_memory(store))
 
 
 def _training_inputs(
@@ -96,6 +95,7 @@ def _training_inputs(
 
 @click.command()
 @_training_options
+@options.endpoint_options(creates=True)
 @option("--test", help="Rows to report on, which training never sees")
 @option(
     "--model", type=click.Choice([*get_args(ModelName), "auto"]), help="[default: edcn with FRNet]"
@@ -137,12 +137,14 @@ def train(
         )
         return
     click.echo(format_metrics(with_outcomes(manifest)))
-    step = "It is active." if active else f"To serve it: ctrserve activate {version}"
+    where = f" --endpoint {store.endpoint}" if store.endpoint else ""
+    step = "It is active." if active else f"To serve it: ctrserve activate {version}{where}"
     click.echo(f"Published {version} ({manifest.model}) in {published.path}. {step}")
 
 
 @click.command()
 @_training_options
+@options.endpoint_options()
 @option("--models", help="Names parted by commas, such as lr,deepfm,edcn+frnet  [default: all]")
 def compare(
     data: tuple[str, ...],
@@ -175,7 +177,7 @@ def compare(
     help="Write the schema as a config",
 )
 @options.version_option
-@options.store_option
+@options.endpoint_options()
 @options.json_option
 def inspect(
     data: tuple[str, ...],
@@ -218,7 +220,7 @@ def inspect(
 @click.command()
 @option("--output", "-o", default="model.onnx", type=click.Path(dir_okay=False, path_type=Path))
 @options.version_option
-@options.store_option
+@options.endpoint_options()
 def export(output: Path, version: str | None, store: Store) -> None:
     """Write one ONNX file, from ids to probabilities, with its vocabulary inside."""
     options.require_training()

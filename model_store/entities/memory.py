@@ -1,5 +1,6 @@
 """All that a store remembers, as one process follows it."""
 
+import copy
 import os
 from functools import lru_cache
 from pathlib import Path
@@ -25,31 +26,29 @@ def folder_name(key: str) -> str:
 
 
 class Memory:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, counters: Path) -> None:
+        """Endpoints share the tables and the forgotten values. Each has its own counters."""
         self._folder = folder
         self._tables: dict[str, StoredTable] = {}
-        self.counters = StoredCounters(folder / "counters")
+        self.counters = StoredCounters(counters)
         self.forgotten = Forgotten(folder / "forgotten")
         # All changes that came before this revision have been read.
         self.revision = 0
-        self.exists = False
 
-    @classmethod
-    def read(cls, folder: Path) -> "Memory":
-        memory = cls(folder)
-        memory.refresh()
-        return memory
+    def with_counters(self, counters: Path) -> "Memory":
+        """Another endpoint's, which follows the tables together with this one."""
+        other = copy.copy(self)
+        other.counters = StoredCounters(counters)
+        return other
 
     def refresh(self) -> None:
-        if not self._folder.exists():
-            return
-        self.exists = True
-        revision = self._read_revision()
-        names = os.listdir(self._folder)  # noqa: PTH208
-        self.forgotten.refresh()
-        for name in names:
-            if name.startswith(_TABLE_PREFIX):
-                self._stored(name).refresh()
+        revision = 0
+        if self._folder.exists():
+            revision = self._read_revision()
+            self.forgotten.refresh()
+            for name in os.listdir(self._folder):  # noqa: PTH208
+                if name.startswith(_TABLE_PREFIX):
+                    self._stored(name).refresh()
         self.counters.refresh()
         self.revision = max(self.revision, revision)
 

@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, SerializeAsAny
 
 from model_store.common.compiled import Ints
 from model_store.common.data_models import Stored
-from model_store.common.names import fold_name
+from model_store.common.names import fold_name, is_named_like_an_item
 from model_store.features.cells.times import TimeFormat, TimeUnit
 from model_store.features.counted import Live
 from model_store.features.outcomes import Outcome
@@ -109,6 +109,10 @@ class Schema(Stored):
 
     def outcome(self, name: str) -> Outcome | None:
         return next((o for o in self.outcomes if fold_name(o.name) == fold_name(name)), None)
+
+    def is_personal(self, key: str) -> bool:
+        """Whether what is stored or counted by this field may be about a person."""
+        return key == self.user or not is_named_like_an_item(key)
 
     def may_be_left_out(self, field: Field) -> bool:
         return field.optional or field.is_recalled or field.name == self.clock

@@ -36,6 +36,7 @@ class Accuracy(Stored):
 class LiveAccuracy(Stored):
     updated: datetime | None = None
     versions: list[Accuracy] = []
+    outcomes: dict[str, list[Accuracy]] = {}  # The same for each further outcome
     # Impressions that are left out, since their feedback did not give a training-only field
     lacking_fields: int = 0
 

@@ -12,3 +12,11 @@ class Event(msgspec.Struct, array_like=True, omit_defaults=True):
     shown: list[int]
     clicked: list[int]
     fields: dict[str, list[Any]] = {}  # In the order of `shown`
+
+
+class OutcomeEvent(msgspec.Struct, array_like=True):
+    """One line of a file of further outcomes."""
+
+    request_id: str
+    outcome: str  # Folded
+    positions: list[int]

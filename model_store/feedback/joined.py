@@ -1,5 +1,6 @@
 """The joined log: shown records whose attribution window has closed, with their labels."""
 
+import math
 from collections.abc import Collection, Iterator
 from functools import lru_cache
 from pathlib import Path
@@ -33,9 +34,19 @@ JOINED = pa.schema(
         "compared_role": pa.string(),
         "compared_probability": pa.float64(),
         "compared_probability_as_shown": pa.float64(),
+        # The further outcomes' probabilities as shown, by name
+        "outcomes": pa.map_(pa.string(), pa.float64()),
+        "compared_outcomes": pa.map_(pa.string(), pa.float64()),
     }
 )
-_SINCE_FORMAT_1 = {"context", "fields", "probability_as_shown", "compared_probability_as_shown"}
+_SINCE_FORMAT_1 = {
+    "context",
+    "fields",
+    "probability_as_shown",
+    "compared_probability_as_shown",
+    "outcomes",
+    "compared_outcomes",
+}
 RECORD_COLUMNS = ["request_id", "context", "record", "fields"]
 
 _fold = lru_cache(maxsize=4096)(fold_name)
@@ -72,7 +83,9 @@ def _with_columns(table: pa.Table, columns: list[str]) -> pa.Table:
     for name in columns:
         if name not in table.column_names:
             served = name.removesuffix("_as_shown")
-            filler = table[served] if served != name else pa.nulls(len(table), pa.string())
+            filler = (
+                table[served] if served != name else pa.nulls(len(table), JOINED.field(name).type)
+            )
             table = table.append_column(name, filler)
     return table.select(columns)
 
@@ -104,11 +117,11 @@ def _read_groups(paths: StorePaths, path: Path, columns: list[str]) -> Iterator[
 
 
 def read_joined(
-    paths: StorePaths, since: float = 0, columns: list[str] = JOINED.names
+    paths: StorePaths, since: float = 0, columns: list[str] = JOINED.names, until: float = math.inf
 ) -> Iterator[pa.Table]:
-    """A row group at a time. `columns` must include the time."""
+    """A row group at a time. `columns` must include the time. Rows after `until` may come too."""
     for path in paths.joined_files():
-        if Span.of(path).last > since:
+        if (span := Span.of(path)).last > since and span.first < until:
             for table in _read_groups(paths, path, columns):
                 if len(recent := table.filter(table["time"].to_numpy() > since)):
                     yield recent

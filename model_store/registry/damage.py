@@ -13,7 +13,7 @@ from model_store.registry.paths import StorePaths
 def damaged_path(paths: StorePaths, path: Path, detail: str = "") -> Path:
     """Where to keep it. Only the owner may read that folder, since logs hold users' features."""
     paths.damaged.mkdir(mode=0o700, exist_ok=True)
-    name = "-".join(path.relative_to(paths.root).parts)
+    name = "-".join(path.relative_to(paths.shared).parts)
     return paths.damaged / f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{name}{detail}"
 
 

@@ -16,7 +16,8 @@ from model_store.registry.paths import created
 from model_store.registry.state import Serving
 from model_store.registry.store import Store
 
-INTERVAL_SECONDS = 1.0
+_INTERVAL_SECONDS = 1.0
+_IDLE_INTERVAL_SECONDS = 4.0
 FRESH_SECONDS = 10.0
 _POLL_SECONDS = 0.01
 
@@ -64,6 +65,8 @@ class WorkerState(Stored):
     refused: dict[str, str] = {}
     # The revision of the tables and counters that it has read. None if it knows of no such thing.
     memory_revision: int | None = None
+    # In the default endpoint's heartbeat, the folders of the named ones that it serves
+    endpoints: list[str] | None = None
 
 
 class Heartbeat(WorkerState):
@@ -85,10 +88,12 @@ class Presence:
         self._is_locked = False
         self._reported: WorkerState | None = None
         self._reported_at = 0.0
+        self.is_idle = False
 
     @property
     def is_due(self) -> bool:
-        return time.monotonic() - self._reported_at >= INTERVAL_SECONDS
+        interval = _IDLE_INTERVAL_SECONDS if self.is_idle else _INTERVAL_SECONDS
+        return time.monotonic() - self._reported_at >= interval
 
     def report(self, state: WorkerState) -> None:
         """Write a heartbeat if one is due, or if the state has changed."""
@@ -149,7 +154,7 @@ def wait_for_memory(store: Store, revision: int, seconds: float) -> str | None:
     def has_it(worker: Heartbeat) -> bool:
         return worker.memory_revision is None or worker.memory_revision >= revision
 
-    return wait_for_workers(store, has_it, seconds)
+    return wait_for_workers(store.default, has_it, seconds)
 
 
 def logged_share(workers: list[Heartbeat]) -> float | None:

@@ -138,10 +138,10 @@ class Jobs:
         self._paths = store.paths
 
     def has_worker(self) -> bool:
-        return is_locked(self._paths.lock(WORKERS_LOCK))
+        return is_locked(self.store.default.paths.lock(WORKERS_LOCK))
 
     def submit(self, request: RetrainRequest, accepts: str | None = None) -> Job:
-        with self.store.lock("jobs"):
+        with self.store.default.lock("jobs"):
             if request.dataset is not None:
                 dataset_path(self.store, request.dataset)
             others = list(self.read_all())
@@ -193,7 +193,7 @@ class Jobs:
 
     @contextmanager
     def editing(self, job_id: str) -> Iterator[Job]:
-        with self.store.lock("jobs"):
+        with self.store.default.lock("jobs"):
             job = self._read(job_id)
             yield job
             if not job.is_open:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 # Feedback is filed by its request's time, so that a join reads only what can match.
 FEEDBACK_FOLDER_SECONDS = 60
+OUTCOME_FOLDER_SECONDS = 3600
 
 
 class Span(NamedTuple):
@@ -35,20 +36,31 @@ def created(folder: Path) -> Path:
 
 
 class StorePaths:
-    def __init__(self, root: Path) -> None:
-        self.root = root = root.absolute()
+    """One endpoint's. The default one lies at the top, beside what all of them share."""
+
+    def __init__(self, shared: Path, endpoint_folder: str | None = None) -> None:
+        self.shared = shared = shared.absolute()
+        self.endpoints = shared / "endpoints"
+        self.default_name = shared / "name"
+        self.admin_token = shared / "admin-token"
+        self.feedback_key = shared / "feedback-key"
+        self.datasets = shared / "datasets"
+        self.memory = shared / "memory"
+        self.window = shared / "log" / "window.json"
+
+        self.root = root = self.endpoints / endpoint_folder if endpoint_folder else shared
+        self.endpoint = endpoint_folder and endpoint_folder.partition(".")[0]
+        # A named endpoint exists for as long as this file does.
+        self.marker = root / "endpoint"
+        self.counters = root / "memory" / "counters"
         self.state = root / "state.json"
         self.state_copy = root / "state-copy.json"
         self.schedule = root / "schedule.json"
         self.live_accuracy = root / "live-accuracy.json"
         self.audit = root / "audit.jsonl"
         self.older_audit = root / "audit.1.jsonl"
-        self.admin_token = root / "admin-token"
-        self.feedback_key = root / "feedback-key"
         self.versions = root / "versions"
-        self.datasets = root / "datasets"
         self.histories = root / "history"
-        self.memory = root / "memory"
         self.suspects = root / "suspects"
         self.jobs = root / "jobs"
         self.workers = root / "workers"
@@ -56,7 +68,6 @@ class StorePaths:
         self.work = root / "work"
         self.damaged = root / "damaged"
         self.log = root / "log"
-        self.window = self.log / "window.json"
         self.fed = self.log / "fed.json"
         # Shared while a file of requests is appended to, so that it can be rewritten
         self.append_lock = self.log / "append.lock"
@@ -66,6 +77,7 @@ class StorePaths:
         self.closed = self.log / "closed"
         self.feedback = self.log / "feedback"
         self.joined = self.log / "joined"
+        self.outcomes = self.log / "outcomes"
 
     def version(self, name: str) -> Path:
         return self.versions / name
@@ -136,7 +148,7 @@ class StorePaths:
         """Only the owner may read it, since it holds users' features."""
         self.log.mkdir(mode=0o700, parents=True, exist_ok=True)
         stages = self.requests, self.closing, self.closed
-        for folder in (*stages, self.writers, self.feedback, self.joined):
+        for folder in (*stages, self.writers, self.feedback, self.joined, self.outcomes):
             folder.mkdir(exist_ok=True)
 
     def requests_file(self, span: Span) -> Path:
@@ -193,3 +205,14 @@ class StorePaths:
         moments = [*range(int(span.first), int(span.last), FEEDBACK_FOLDER_SECONDS), span.last]
         folders = {self.feedback_folder(moment) for moment in moments}
         return [path for folder in folders for path in folder.glob("*.jsonl")]
+
+    def outcomes_folder(self, request_time: float) -> Path:
+        return self.outcomes / str(int(request_time // OUTCOME_FOLDER_SECONDS))
+
+    def outcomes_folders(self) -> dict[Path, float]:
+        """As `feedback_folders`, and oldest first."""
+        folders = sorted(self.outcomes.glob("[0-9]*"), key=lambda folder: int(folder.name))
+        return {folder: int(folder.name) * OUTCOME_FOLDER_SECONDS for folder in folders}
+
+    def outcomes_file(self, request_time: float, writer: str) -> Path:
+        return self.outcomes_folder(request_time) / f"{writer}.jsonl"

@@ -52,8 +52,9 @@ def prune_jobs(store: Store, retention: Retention) -> None:
     finished = [job for job in jobs.all() if not job.is_open]
     for job in finished[: -retention.keep_jobs]:
         shutil.rmtree(store.paths.job(job.job_id), ignore_errors=True)
-    with store.lock("jobs"):
-        needed = {job.request.get("dataset") for job in jobs.read_all() if job.is_open}
+    with store.default.lock("jobs"):
+        every_job = (job for each in store.every_endpoint() for job in Jobs(each).read_all())
+        needed = {job.request.get("dataset") for job in every_job if job.is_open}
         for path in sorted(store.paths.datasets.glob("[0-9]*"))[: -retention.keep_datasets]:
             if path.name not in needed:
                 path.unlink(missing_ok=True)

@@ -24,9 +24,29 @@ _VERSION = re.compile(r"v[1-9][0-9]{0,8}")
 
 
 class Store:
-    def __init__(self, root: Path) -> None:
-        self.paths = StorePaths(root)
+    """As one endpoint sees it."""
+
+    def __init__(self, root: Path, endpoint_folder: str | None = None) -> None:
+        self.paths = StorePaths(root, endpoint_folder)
         self.root = self.paths.root
+        self.endpoint = self.paths.endpoint  # None for the default one
+
+    @property
+    def default(self) -> "Store":
+        """Its locks and its workers' heartbeats also stand for what all endpoints share."""
+        return Store(self.paths.shared) if self.endpoint else self
+
+    def named_endpoints(self) -> list["Store"]:
+        folders = sorted(path.name for path in self.paths.endpoints.glob("[!.]*"))
+        stores = (Store(self.paths.shared, folder) for folder in folders)
+        return [store for store in stores if os.path.exists(store.paths.marker)]  # noqa: PTH110
+
+    def every_endpoint(self) -> list["Store"]:
+        return [self.default, *self.named_endpoints()]
+
+    def qualified(self, version: str) -> str:
+        """For a message that may concern any endpoint."""
+        return f"{self.endpoint}/{version}" if self.endpoint else version
 
     def lock(self, name: str, *, shared: bool = False) -> AbstractContextManager[None]:
         """Holding a version's name, shared, keeps retention from removing that version."""
@@ -47,7 +67,8 @@ class Store:
         version = version or self.state().serving.active
         if not version:
             step = "activate one" if self.versions() else "run `ctrserve train`"
-            raise NotReady(f"The store {self.root} has no active version; {step}.")
+            holder = f"endpoint {self.endpoint!r}" if self.endpoint else f"store {self.root}"
+            raise NotReady(f"The {holder} has no active version; {step}.")
         path = self.paths.version(version)
         if not _VERSION.fullmatch(version) or not path.is_dir():
             latest = ", ".join(self.versions()[-10:]) or "none"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +23,17 @@ from model_store.registry.store import Store
 _MOST_CELLS = 1_000_000
 
 
+def memory_of(store: Store) -> Memory:
+    """With nothing read yet."""
+    return Memory(store.paths.memory, store.paths.counters)
+
+
+def read_memory(store: Store) -> Memory:
+    memory = memory_of(store)
+    memory.refresh()
+    return memory
+
+
 def serving_bundles(store: Store) -> Iterator[Bundle]:
     """Bar a synthetic starter, which must never stand in the way of real data."""
     for version in sorted(store.state().serving.versions):
@@ -31,42 +42,56 @@ def serving_bundles(store: Store) -> Iterator[Bundle]:
                 yield bundle
 
 
+def serving_anywhere(store: Store) -> dict[str, Bundle]:
+    """Those of every endpoint, by their qualified names. A broken one holds up no other."""
+    bundles: dict[str, Bundle] = {}
+    for each in store.every_endpoint():
+        with suppress(Conflict):
+            bundles |= {each.qualified(bundle.version): bundle for bundle in serving_bundles(each)}
+    return bundles
+
+
+@contextmanager
+def _without_swaps(store: Store) -> Iterator[None]:
+    with ExitStack() as locks:
+        for each in store.every_endpoint():
+            locks.enter_context(each.lock("rollout"))
+        yield
+
+
 def require_memory_for(store: Store, bundle: Bundle) -> None:
-    if bundle.schema.recalls and (
-        cause := why_unfit(bundle.schema, Memory.read(store.paths.memory))
-    ):
+    if bundle.schema.recalls and (cause := why_unfit(bundle.schema, read_memory(store))):
         raise Conflict(f"{bundle.version} cannot serve, since {cause}.")
 
 
 def check_replacement(store: Store, table: Table, checked: set[str]) -> None:
     """Adds the serving versions that it fits to `checked`, and passes over those in it."""
-    for bundle in serving_bundles(store):
-        if bundle.version not in checked and (problem := table_problem(bundle.schema, table)):
+    for name, bundle in serving_anywhere(store).items():
+        if name not in checked and (problem := table_problem(bundle.schema, table)):
             raise Conflict(
-                f"The table would break {bundle.version}, which is serving: {problem}. "
-                "Nothing has changed."
+                f"The table would break {name}, which is serving: {problem}. Nothing has changed."
             )
-        checked.add(bundle.version)
+        checked.add(name)
 
 
 def replace_table(store: Store, table: Table, staged: Path, actor: str) -> None:
     checked: set[str] = set()
     check_replacement(store, table, checked)
-    with store.lock("rollout"):
+    with _without_swaps(store):
         check_replacement(store, table, checked)
-        Memory(store.paths.memory).stored_table(table.manifest.key).replace(staged, table.manifest)
-    store.audit("replace table", actor=actor, table=table.manifest.key, rows=table.size)
+        memory_of(store).stored_table(table.manifest.key).replace(staged, table.manifest)
+    store.default.audit("replace table", actor=actor, table=table.manifest.key, rows=table.size)
 
 
 def remove_table(store: Store, key: str, actor: str) -> None:
-    memory = Memory.read(store.paths.memory)
+    memory = read_memory(store)
     memory.require_table(key)
-    with store.lock("rollout"):
-        for bundle in serving_bundles(store):
+    with _without_swaps(store):
+        for name, bundle in serving_anywhere(store).items():
             if fields_from(bundle.schema, key):
-                raise Conflict(f"{bundle.version} is serving, and reads the table {quoted(key)}.")
+                raise Conflict(f"{name} is serving, and reads the table {quoted(key)}.")
         memory.stored_table(key).remove()
-    store.audit("remove table", actor=actor, table=key)
+    store.default.audit("remove table", actor=actor, table=key)
 
 
 def update_rows(store: Store, memory: Memory, key: str, records: list[Record]) -> None:
@@ -79,7 +104,7 @@ def update_rows(store: Store, memory: Memory, key: str, records: list[Record]) -
     with stored.writing():
         table = memory.require_table(key)
         cells = record_cells(table.manifest, records)
-        for bundle in serving_bundles(store):
+        for bundle in serving_anywhere(store).values():
             if found := unreadable_value(bundle.schema, table.manifest, cells):
                 raise UserError(f"records[{found[0]}]: {found[1]}.")
         stored.change(updates(table, cells, memory.forgotten))
@@ -98,7 +123,10 @@ def describe_table(store: Store, table: Table) -> dict[str, Any]:
         mode="json", include={"key", "columns", "time", "synthetic", "replaced"}
     )
     users = [
-        each.version for each in store.bundles() if fields_from(each.schema, table.manifest.key)
+        each.qualified(bundle.version)
+        for each in store.every_endpoint()
+        for bundle in each.bundles()
+        if fields_from(bundle.schema, table.manifest.key)
     ]
     return about | {"rows": table.size, "versions": users}
 

@@ -12,7 +12,7 @@ from model_store.entities.counters.events import Events, join_events
 from model_store.entities.event_reading import EventReader, reader_for
 from model_store.features.requests.payload import Payload
 from service.api.predict import OPENAPI_BODY, payload_of
-from service.scoring.memory_watcher import MemoryWatcher
+from service.scoring.memory_watcher import EndpointMemory
 from service.side_threads import aside
 from service.telemetry.shared_writes import SharedWrites
 from service.telemetry.tally import Tally
@@ -25,7 +25,7 @@ class EventsReceipt(BaseModel):
     repeated: int = Field(0, description="Rows that had come before")
 
 
-def routes(watcher: MemoryWatcher, tally: Tally) -> APIRouter:
+def routes(watcher: EndpointMemory, tally: Tally) -> APIRouter:
     router = APIRouter(
         dependencies=[Depends(HTTPBearer(scheme_name="feedback key", auto_error=False))]
     )

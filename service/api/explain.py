@@ -9,7 +9,7 @@ import numpy as np
 from fastapi import APIRouter, Request, Response
 
 from model_store.common.compiled import Doubles
-from model_store.common.names import fold_name, is_named_like_an_item
+from model_store.common.names import fold_name
 from model_store.entities.served import RecalledRows, encode_served, served_values
 from model_store.features.cells.from_json import values_to_cells
 from model_store.features.cells.values import KNOWN, MAX_VALUE_BYTES, MISSING, UNSEEN, Cells
@@ -24,7 +24,7 @@ from service.api.gateway import has_key
 from service.api.predict import OPENAPI_BODY
 from service.scoring.engine import Engine
 from service.scoring.loaded_version import LoadedVersion
-from service.scoring.memory_watcher import MemoryWatcher
+from service.scoring.memory_watcher import EndpointMemory
 from service.scoring.slices import decode
 from service.scoring.version_watcher import VersionWatcher
 from service.settings import Settings
@@ -87,7 +87,7 @@ def _may_be_personal(schema: Schema, field: Field) -> bool:
     """Whether it is recalled by anything but an item."""
     keys = field.counted.by if field.counted else [field.name] if field.table else []
     owners = (schema.field(name).table or name for name in keys)
-    return any(name == schema.user or not is_named_like_an_item(name) for name in owners)
+    return any(map(schema.is_personal, owners))
 
 
 def _describe_field(schema: Schema, field: Field) -> dict[str, Any]:
@@ -136,7 +136,7 @@ def _describe(schema: Schema, read: _Read, record: int, scores: Doubles, is_trus
 
 
 def routes(
-    engine: Engine, watcher: VersionWatcher, memory_watcher: MemoryWatcher, settings: Settings
+    engine: Engine, watcher: VersionWatcher, memory: EndpointMemory, settings: Settings
 ) -> APIRouter:
     router = APIRouter()
 
@@ -168,7 +168,9 @@ def routes(
             ],
             "example": bundle.schema.example_request(),
         }
-        feed = await asyncio.to_thread(memory_watcher.feed_status)
+        if outcomes := bundle.schema.outcomes:
+            described["outcomes"] = outcomes
+        feed = await asyncio.to_thread(memory.feed_status)
         return described | ({"feed": feed} if feed else {})
 
     return router

@@ -24,6 +24,7 @@ class SentEvent(Strict):
     shown: list[int] = Field([], description="Positions in the request's records, from 0")
     clicked: list[int] = Field([], description="A clicked record counts as shown")
     fields: dict[str, list[Any]] = Field({}, description="Values in the order of `shown`")
+    outcomes: dict[str, list[int]] = Field({}, description="Positions, as for `clicked`")
 
 
 class Receipt(BaseModel):
@@ -54,15 +55,15 @@ def routes(writer: FeedbackWriter | None, watcher: VersionWatcher) -> APIRouter:
         if not writer:
             raise Conflict("Impression logging is off; start the service with --log-impressions.")
         body = await request.body()
-        encoder = watcher.served.active.scorer.encoder if watcher.served else None
+        arguments = body, watcher.served, writer.endpoint
         if len(body) <= _QUICK_BYTES:
-            events = read_events(body, encoder)
+            events = read_events(*arguments)
         else:
-            events = await aside(read_events, body, encoder)
-        outcomes = await writer.take(events)
-        if "never_issued" in outcomes:
-            at = outcomes.index("never_issued")
+            events = await aside(read_events, *arguments)
+        results = await writer.take(events)
+        if "never_issued" in results:
+            at = results.index("never_issued")
             raise UserError(f"Event {at} has a request_id that /predict did not give.")
-        return Receipt.model_validate({"accepted": 0, "late": 0} | Counter(outcomes))
+        return Receipt.model_validate({"accepted": 0, "late": 0} | Counter(results))
 
     return router

@@ -7,20 +7,23 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 
-from model_store.common.errors import Malformed, UserError, quoted
+from model_store.common.errors import Malformed, NotReady, UserError, quoted
 from model_store.common.names import JOINED_NAMES, fold_name
 from model_store.features.cells.from_json import to_cells
 from model_store.features.cells.values import LEFT_OUT
 from model_store.features.encoder import Encoder, describe_problem
+from model_store.features.outcomes import Outcome
 from model_store.features.requests.json_text import standard_json
 from model_store.features.requests.limits import BATCH_RECORDS
-from model_store.feedback.events import Event
-from model_store.feedback.request_ids import read_request_id
-from service.telemetry.feedback_writer import CheckedEvent
+from model_store.feedback.events import Event, OutcomeEvent
+from model_store.feedback.request_ids import RequestId, read_request_id
+from service.scoring.served_versions import ServedVersions
+from service.telemetry.feedback_writer import CheckedEvent, CheckedOutcome
 
 _FORM = (
     'An event has the form {"request_id": "...", "shown": [0, 1], "clicked": [1], '
-    '"fields": {"position": [1, 2]}}, and several go in {"events": [...]}.'
+    '"fields": {"position": [1, 2]}, "outcomes": {"sale": [1]}}, '
+    'and several go in {"events": [...]}.'
 )
 _Positions = list[Annotated[int, msgspec.Meta(ge=0, lt=2**31)]]
 _Text = Annotated[str, msgspec.Meta(max_length=256)]
@@ -34,6 +37,7 @@ class _Event(msgspec.Struct, forbid_unknown_fields=True):
     shown: _Positions = []
     clicked: _Positions = []
     fields: _Fields = {}
+    outcomes: Annotated[dict[_Text, _Positions], msgspec.Meta(max_length=16)] = {}
 
 
 class _Events(msgspec.Struct, forbid_unknown_fields=True):
@@ -57,7 +61,11 @@ def _decode(body: bytes) -> list[_Event]:
 
 
 def _check_positions(event: _Event, records: int) -> None:
-    for name, positions in (("shown", event.shown), ("clicked", event.clicked)):
+    for name, positions in (
+        ("shown", event.shown),
+        ("clicked", event.clicked),
+        *event.outcomes.items(),
+    ):
         if (largest := max(positions, default=-1)) >= records:
             raise UserError(
                 f"`{name}` has the index {largest}, but the request {event.request_id!r} had "
@@ -83,12 +91,41 @@ def _check_field(name: str, values: list[Any], encoder: Encoder) -> None:
             raise UserError(f"In `fields`, {problem}.")
 
 
-def read_events(body: bytes, encoder: Encoder | None) -> list[CheckedEvent]:
-    """One bad event refuses them all, before any is stored. `encoder` is the active version's."""
+def _outcome_named(name: str, served: ServedVersions | None) -> Outcome:
+    if not served:
+        raise NotReady("No version is serving, so `outcomes` cannot be checked; send them again.")
+    schemas = [each.schema for each in served.versions]
+    if outcome := next(filter(None, (schema.outcome(name) for schema in schemas)), None):
+        return outcome
+    known = ", ".join(quoted(each.name) for each in schemas[0].outcomes) or "none"
+    raise UserError(
+        f"No serving version predicts {quoted(name)}; train one with --also. Outcomes: {known}."
+    )
+
+
+def _checked(event: _Event, request: RequestId, served: ServedVersions | None) -> CheckedEvent:
+    """A record that had an outcome was shown, and clicked too if the outcome needs a click."""
+    lines = [Event(event.request_id, event.shown, event.clicked, event.fields)]
+    later = []
+    for name, positions in event.outcomes.items():
+        outcome = _outcome_named(name, served)
+        if positions:
+            stored = OutcomeEvent(event.request_id, fold_name(outcome.name), positions)
+            later.append(CheckedOutcome(outcome.window, msgspec.json.encode(stored)))
+            lines.append(
+                Event(event.request_id, positions, positions if outcome.after_click else [])
+            )
+    return CheckedEvent(request, b"\n".join(map(msgspec.json.encode, lines)), later)
+
+
+def read_events(
+    body: bytes, served: ServedVersions | None, endpoint: str | None
+) -> list[CheckedEvent]:
+    """One bad event refuses them all, before any is stored."""
     checked = []
     values_of: defaultdict[str, list[Any]] = defaultdict(list)
     for event in _decode(body):
-        request = read_request_id(event.request_id)
+        request = read_request_id(event.request_id, endpoint)
         if request.records is not None:
             _check_positions(event, request.records)
         for name, values in event.fields.items():
@@ -98,9 +135,8 @@ def read_events(body: bytes, encoder: Encoder | None) -> list[CheckedEvent]:
                     f"{len(event.shown)} shown records. They go in the order of `shown`."
                 )
             values_of[name] += values
-        stored = Event(event.request_id, event.shown, event.clicked, event.fields)
-        checked.append(CheckedEvent(request, msgspec.json.encode(stored)))
-    if encoder:
+        checked.append(_checked(event, request, served))
+    if served:
         for name, values in values_of.items():
-            _check_field(name, values, encoder)
+            _check_field(name, values, served.active.scorer.encoder)
     return checked

@@ -2,7 +2,7 @@
 
 import asyncio
 import hmac
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from time import perf_counter
 
@@ -12,6 +12,7 @@ from model_store.common.errors import Malformed, Overloaded, TooLarge, Unauthori
 from model_store.common.failures import log_failure
 from service.api.packing import unpack
 from service.api.replies import Headers, Reply, error_reply, send_reply
+from service.api.routing import Routes, split_path
 from service.settings import MEGABYTE, Settings
 from service.side_threads import aside
 from service.telemetry.tally import Tally
@@ -62,17 +63,11 @@ class _Held:
 class Gateway:
     """Plain ASGI around the FastAPI app. Scoring skips the app, for speed."""
 
-    def __init__(
-        self,
-        api: ASGIApp,
-        predict: Callable[[bytes, Headers, bytes], Awaitable[Reply]],
-        settings: Settings,
-        tally: Tally,
-    ) -> None:
-        self._api = api
-        self._predict = predict
+    def __init__(self, routes_of: Callable[[str | None], Routes], settings: Settings) -> None:
+        """`routes_of` takes an endpoint's name, or None for the default one."""
+        self._routes_of = routes_of
+        self._default = routes_of(None)
         self._settings = settings
-        self._tally = tally
         self._max_body = int(settings.max_body_mb * MEGABYTE)
         self._bytes_in_hand = 0
 
@@ -132,46 +127,50 @@ class Gateway:
         self._hold(held, len(body), limit)
         return body
 
-    async def score(self, query: bytes, headers: Headers, body: bytes) -> tuple[int, Reply]:
-        """POST /predict, with its body in hand."""
+    async def score(
+        self, endpoint: str, query: bytes, headers: Headers, body: bytes
+    ) -> tuple[int, Reply]:
+        """POST /predict, with its body in hand. The default endpoint's name may be empty."""
         started = perf_counter()
         held = _Held()
+        routes = self._default
         try:
             if self._settings.api_key:
                 self._authorise("/predict", headers)
+            if endpoint:
+                routes = self._routes_of(endpoint)
             _check_size(len(body), self._max_body)
             if packing := headers.get(b"content-encoding"):
                 body = await self._unpack(body, packing, self._max_body, held)
-            status, reply = 200, await self._predict(query, headers, body)
+            status, reply = 200, await routes.predict(query, headers, body)
         except Exception as error:
             status, reply = _reply_to(error)
         finally:
             self._bytes_in_hand -= held.size
-        self._count("/predict", status, started)
+        _count(routes.tally, "/predict", status, started)
         return status, reply
-
-    def _count(self, route: str, status: int, started: float) -> None:
-        self._tally.counters["requests", route, str(status)] += 1
-        self._tally.latency[route].observe(perf_counter() - started)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
-            return await self._api(scope, receive, send)
+            return await self._default.others(scope, receive, send)
         started = perf_counter()
-        path = scope["path"]
+        endpoint, path = split_path(scope["path"])
+        scope["path"] = path
+        routes = self._default
         headers = dict(scope["headers"])
         scoring = path == "/predict" and scope["method"] == "POST"
         status, reply = 200, None
         held = _Held()
         try:
             self._authorise(path, headers)
+            routes = self._routes_of(endpoint)
             body = None
             if scoring or not _is_upload(path, scope["method"]):
                 body = await self._read_body(path, headers, receive, held)
             if scoring:
-                reply = await self._predict(scope["query_string"], headers, body or b"")
+                reply = await routes.predict(scope["query_string"], headers, body or b"")
             else:
-                status = await self._through_api(scope, body, receive, send)
+                status = await _through_api(routes.others, scope, body, receive, send)
         except Exception as error:
             status, reply = _reply_to(error)
             is_early = isinstance(error, Unauthorized | TooLarge) and not held.is_whole
@@ -184,23 +183,29 @@ class Gateway:
         if reply:
             await send_reply(send, status, reply)
         route = "/predict" if scoring else getattr(scope.get("route"), "path", "other")
-        self._count(route, status, started)
+        _count(routes.tally, route, status, started)
         return None
 
-    async def _through_api(
-        self, scope: Scope, body: bytes | None, receive: Receive, send: Send
-    ) -> int:
-        unread = [] if body is None else [{"type": "http.request", "body": body}]
 
-        async def replay() -> Message:
-            return unread.pop() if unread else await receive()
+async def _through_api(
+    api: ASGIApp, scope: Scope, body: bytes | None, receive: Receive, send: Send
+) -> int:
+    unread = [] if body is None else [{"type": "http.request", "body": body}]
 
-        async def watch(message: Message) -> None:
-            scope.setdefault("replied", message.get("status"))
-            await send(message)
+    async def replay() -> Message:
+        return unread.pop() if unread else await receive()
 
-        await self._api(scope, replay, watch)
-        return int(scope.get("replied", 499))
+    async def watch(message: Message) -> None:
+        scope.setdefault("replied", message.get("status"))
+        await send(message)
+
+    await api(scope, replay, watch)
+    return int(scope.get("replied", 499))
+
+
+def _count(tally: Tally, route: str, status: int, started: float) -> None:
+    tally.counters["requests", route, str(status)] += 1
+    tally.latency[route].observe(perf_counter() - started)
 
 
 def _reply_to(error: Exception) -> tuple[int, Reply]:

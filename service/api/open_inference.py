@@ -1,17 +1,19 @@
 """The Open Inference Protocol (KServe v2) over HTTP, with a tensor for each raw field."""
 
+from collections.abc import Callable
 from importlib.metadata import version as installed_version
 from typing import Any
 
 import msgspec
 from fastapi import APIRouter, Request, Response
 
-from model_store.common.errors import Malformed, NotFound, quoted
-from model_store.features.requests.tensors import OUTPUT, TensorPayload
+from model_store.common.errors import Malformed, NotFound, UserError, quoted
+from model_store.features.requests.tensors import OUTPUT, Inference, TensorPayload
+from model_store.features.schema import Schema
 from service.scoring.engine import Engine
 from service.scoring.loaded_version import LoadedVersion
 from service.scoring.version_watcher import VersionWatcher
-from service.settings import Settings
+from service.telemetry.impression_log import Scored
 
 _HEADER_LENGTH = "Inference-Header-Content-Length"
 
@@ -23,17 +25,12 @@ def _header_length(request: Request, body: bytes) -> int:
     return int(text)
 
 
-def routes(engine: Engine, watcher: VersionWatcher, settings: Settings) -> APIRouter:
-    router = APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
+def _router() -> APIRouter:
+    return APIRouter(prefix="/v2", tags=["Open Inference Protocol"])
 
-    def active(request: Request) -> LoadedVersion:
-        name, version = request.path_params["name"], request.path_params.get("version")
-        if name != settings.name:
-            raise NotFound(f"There is no model {quoted(name)}; this one is {settings.name!r}.")
-        model = watcher.require_served().active
-        if version not in (None, model.name, model.name[1:]):
-            raise NotFound(f"Version {quoted(version or '')} is not served; {model.name} is.")
-        return model
+
+def server_routes(any_watcher: Callable[[], VersionWatcher]) -> APIRouter:
+    router = _router()
 
     @router.get("")
     async def server_metadata() -> dict[str, Any]:
@@ -49,8 +46,47 @@ def routes(engine: Engine, watcher: VersionWatcher, settings: Settings) -> APIRo
 
     @router.get("/health/ready")
     async def ready() -> dict[str, bool]:
-        watcher.require_served()
+        any_watcher().require_served()
         return {"ready": True}
+
+    return router
+
+
+def _output_names(schema: Schema) -> list[str]:
+    return [OUTPUT, *(each.column for each in schema.outcomes)]
+
+
+def _outputs(scored: Scored, inference: Inference) -> tuple[list[dict[str, Any]], bytes]:
+    """Their descriptions, and the data of those that go as binary."""
+    scores = scored.columns
+    wanted = inference.outputs or dict.fromkeys(scores, inference.wants_binary)
+    outputs, raw = [], b""
+    for name, as_binary in wanted.items():
+        if name in scores:  # A canary that was forced may lack one.
+            output: dict[str, Any] = {
+                "name": name,
+                "datatype": "FP64",
+                "shape": [len(scores[name])],
+            }
+            if as_binary:
+                raw += scores[name].astype("<f8").tobytes()
+                output["parameters"] = {"binary_data_size": scores[name].nbytes}
+            else:
+                output["data"] = scores[name].tolist()
+            outputs.append(output)
+    return outputs, raw
+
+
+def model_routes(engine: Engine, watcher: VersionWatcher) -> APIRouter:
+    """The gateway has chosen the endpoint by the model's name."""
+    router = _router()
+
+    def active(request: Request) -> LoadedVersion:
+        version = request.path_params.get("version")
+        model = watcher.require_served().active
+        if version not in (None, model.name, model.name[1:]):
+            raise NotFound(f"Version {quoted(version or '')} is not served; {model.name} is.")
+        return model
 
     @router.get("/models/{name}/ready")
     @router.get("/models/{name}/versions/{version}/ready", include_in_schema=False)
@@ -70,7 +106,10 @@ def routes(engine: Engine, watcher: VersionWatcher, settings: Settings) -> APIRo
             }
             for field in model.schema.sent_fields
         ]
-        outputs = [{"name": OUTPUT, "datatype": "FP64", "shape": [-1]}]
+        outputs = [
+            {"name": each, "datatype": "FP64", "shape": [-1]}
+            for each in _output_names(model.schema)
+        ]
         return {
             "name": name,
             "versions": [model.name],
@@ -82,22 +121,14 @@ def routes(engine: Engine, watcher: VersionWatcher, settings: Settings) -> APIRo
     @router.post("/models/{name}/infer")
     @router.post("/models/{name}/versions/{version}/infer", include_in_schema=False)
     async def infer(name: str, request: Request) -> Response:
-        active(request)
+        names = _output_names(active(request).schema)
         body = await request.body()
         payload = TensorPayload.of(body, _header_length(request, body))
+        if unknown := [each for each in payload.inference.outputs if each not in names]:
+            known = " or ".join(map(repr, names))
+            raise UserError(f"There is no output {quoted(unknown[0])}; ask for {known}.")
         scored, _ = await engine.score(payload, allow_canary="version" not in request.path_params)
-        as_binary = payload.inference.wants_binary
-        raw = scored.probabilities.astype("<f8").tobytes() if as_binary else b""
-        output: dict[str, Any] = {
-            "name": OUTPUT,
-            "datatype": "FP64",
-            "shape": [len(scored.probabilities)],
-        }
-        output |= (
-            {"parameters": {"binary_data_size": len(raw)}}
-            if as_binary
-            else {"data": scored.probabilities.tolist()}
-        )
+        outputs, raw = _outputs(scored, payload.inference)
         parameters = {"request_id": scored.request_id}
         if cause := scored.lacking_counters:
             parameters["counters"] = cause
@@ -107,10 +138,10 @@ def routes(engine: Engine, watcher: VersionWatcher, settings: Settings) -> APIRo
                 "model_version": scored.version,
                 "id": payload.inference.id or scored.request_id,
                 "parameters": parameters,
-                "outputs": [output],
+                "outputs": outputs,
             }
         )
-        if not as_binary:
+        if all("data" in output for output in outputs):
             return Response(header, media_type="application/json")
         return Response(
             header + raw, 200, {_HEADER_LENGTH: str(len(header))}, "application/octet-stream"

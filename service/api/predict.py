@@ -13,12 +13,15 @@ from model_store.common.errors import UserError
 from model_store.features.requests.json import JsonPayload
 from model_store.features.requests.layouts import TopK
 from model_store.features.requests.payload import Payload
+from service.api.gateway import has_key
 from service.api.replies import JSON, Headers, Reply
-from service.scoring.engine import Engine
+from service.scoring.engine import NOTHING_ASKED, Asked, Engine
 from service.side_threads import aside
 
 ARROW = b"application/vnd.apache.arrow"
 _encode = msgspec.json.Encoder().encode
+# Room for the longest `rank_by` with every character escaped
+_QUERY_BYTES = 16 << 10
 _imported: dict[str, Any] = {}
 
 
@@ -29,12 +32,15 @@ class PredictRequest(Strict):
     columns: dict[str, list[Any]] | None = Field(None, description="In place of the records")
     context: dict[str, Any] | None = Field(None, description="Fields shared by every record")
     top_k: int | None = Field(None, ge=1, description="Also return this many best positions")
+    rank_by: str | None = Field(None, description="A sum of products, such as `bid * click`")
 
 
 class Prediction(BaseModel):
     probabilities: list[float]
     version: str
     request_id: str
+    outcomes: dict[str, list[float]] | None = Field(None, description="Each further outcome's")
+    values: list[float] | None = Field(None, description="By `rank_by`")
     positions: list[int] | None = None
     counters: str | None = Field(None, description="Why some records had none, if any had none")
 
@@ -47,13 +53,13 @@ OPENAPI_BODY = {
 }
 
 
-def _top_k(query: bytes) -> int | None:
-    text = parse_qs(query[:1024].decode("latin-1")).get("top_k", [""])[0]
+def _asked(query: bytes) -> Asked:
+    found = parse_qs(query[:_QUERY_BYTES].decode(errors="replace"))
     try:
-        top_k: int | None = msgspec.convert(text or None, TopK, strict=False)
+        top_k = msgspec.convert(found.get("top_k", [None])[0], TopK, strict=False)
     except msgspec.ValidationError:
         raise UserError("top_k must be a whole number of at least 1.") from None
-    return top_k
+    return Asked(top_k, found["rank_by"][0] if "rank_by" in found else None)
 
 
 async def _arrow_module() -> Any:
@@ -76,20 +82,28 @@ async def predict(engine: Engine, query: bytes, headers: Headers, body: bytes) -
     accepted = headers.get(b"accept", b"")
     arrow_out = ARROW in accepted or (arrow_in and JSON not in accepted)
     payload = await payload_of(headers, body) if arrow_in else JsonPayload(body)
-    scored, positions = await engine.score(payload, _top_k(query) if query else None)
+    settings = engine.settings
+    scored, ranking = await engine.score(
+        payload,
+        _asked(query) if query else NOTHING_ASKED,
+        lambda: has_key(headers, settings.api_key, settings.admin_token),
+    )
+    values, positions = ranking or (None, None)
     names = {"version": scored.version, "request_id": scored.request_id}
     if scored.recalled and (cause := scored.lacking_counters):
         names["counters"] = cause
     if arrow_out:
+        columns = scored.columns if values is None else scored.columns | {"value": values}
         return (
             ARROW + b".stream",
-            (await _arrow_module()).encode_reply(scored.probabilities, positions, names),
+            (await _arrow_module()).encode_reply(columns, positions, names),
             [],
         )
-    reply: dict[str, Any] = {
-        "probabilities": scored.probabilities.tolist(),
-        **names,
-    }
+    reply: dict[str, Any] = {"probabilities": scored.probabilities.tolist(), **names}
+    if scored.schema.outcomes:
+        reply["outcomes"] = {name: each.tolist() for name, each in scored.by_outcome.items()}
+    if values is not None:
+        reply["values"] = values.tolist()
     if positions is not None:
         reply["positions"] = positions.tolist()
     return JSON, _encode(reply), []

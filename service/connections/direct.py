@@ -5,12 +5,14 @@ request goes on through uvicorn, as does one that is still incomplete when its r
 """
 
 import asyncio
+import re
 from typing import Any, cast
 
 from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
 from service.api.gateway import Gateway
 from service.api.replies import Headers, Reply
+from service.api.routing import SCORING_URL
 
 
 class _Exchange:
@@ -32,13 +34,14 @@ class DirectScoring(HttpToolsProtocol):
     def on_headers_complete(self) -> None:
         parser = self.parser
         if (
-            self.url.partition(b"?")[0] == b"/predict"
+            (url := SCORING_URL.fullmatch(self.url))
             and parser.get_method() == b"POST"
             and parser.get_http_version() == "1.1"
             and not (parser.should_upgrade() or self.flow.write_paused)
             and (self.cycle is None or self.cycle.response_complete)
         ):
             self.held_body = b""
+            self._scoring_url = url
         else:
             super().on_headers_complete()
 
@@ -64,15 +67,17 @@ class DirectScoring(HttpToolsProtocol):
         self.held_body = None
         exchange = _Exchange(self.scope, self.parser.should_keep_alive())
         self.cycle = exchange  # type: ignore[assignment]
-        query = self.url.partition(b"?")[2]
-        task = self.loop.create_task(self._answer(exchange, query, dict(self.headers), body))
+        task = self.loop.create_task(
+            self._answer(exchange, self._scoring_url, dict(self.headers), body)
+        )
         task.add_done_callback(self.tasks.discard)
         self.tasks.add(task)
 
     async def _answer(
-        self, exchange: _Exchange, query: bytes, headers: Headers, body: bytes
+        self, exchange: _Exchange, url: re.Match[bytes], headers: Headers, body: bytes
     ) -> None:
-        status, reply = await cast(Gateway, self.app).score(query, headers, body)
+        name, query = url.groups(b"")
+        status, reply = await cast(Gateway, self.app).score(name.decode(), query, headers, body)
         if not self.transport.is_closing():
             exchange.response_complete = True
             self.write_reply(status, reply, exchange.keep_alive)

@@ -15,9 +15,17 @@ export class ApiError extends Error {
 
 const authorization = () => `Bearer ${sessionStorage.getItem("token")}`;
 
+/** The chosen endpoint's name; null for the default one. */
+export const endpoint = new URLSearchParams(location.search).get("endpoint");
+
+function onEndpoint(path) {
+  if (!endpoint || path === "admin/endpoints") return path;
+  return path.replace(/^(admin\/)?/, (admin) => `${admin}endpoints/${encodeURIComponent(endpoint)}/`);
+}
+
 export async function call(method, path, body) {
   const headers = { authorization: authorization(), "content-type": "application/json" };
-  const reply = await fetch(path, { method, headers, body: body && JSON.stringify(body) });
+  const reply = await fetch(onEndpoint(path), { method, headers, body: body && JSON.stringify(body) });
   if (!reply.ok) throw new ApiError(reply.status, await reply.text());
   return reply.headers.get("content-type").includes("json") ? reply.json() : reply.text();
 }

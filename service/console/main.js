@@ -1,4 +1,4 @@
-import { call } from "./api.js";
+import { call, endpoint } from "./api.js";
 import { refreshQuality } from "./quality.js";
 import { refreshJobs } from "./retrain.js";
 import { refreshForm } from "./score.js";
@@ -17,10 +17,21 @@ function showSignIn(problem = "") {
   byId("token").focus();
 }
 
+function showEndpoints({ endpoints }) {
+  const picker = byId("endpoint");
+  const options = endpoints.map((each) => new Option(each.name, each.default ? "" : each.name));
+  if (String(options.map((each) => each.value)) !== String([...picker.options].map((each) => each.value))) {
+    picker.replaceChildren(...options);
+    picker.value = endpoint ?? "";
+  }
+  picker.hidden = options.length < 2 && !endpoint;
+}
+
 async function refresh() {
   if (!sessionStorage.getItem("token")) return showSignIn();
   const status = byId("status");
   try {
+    showEndpoints(await call("GET", "admin/endpoints"));
     const models = await call("GET", "admin/models");
     showVersions(models);
     await Promise.all([refreshTraffic(models), refreshQuality(), refreshJobs(), refreshForm(models.active)]);
@@ -45,6 +56,9 @@ byId("sign-in").onsubmit = (event) => {
 byId("sign-out").onclick = () => {
   sessionStorage.removeItem("token");
   location.reload();
+};
+byId("endpoint").onchange = ({ target }) => {
+  location.search = target.value && new URLSearchParams({ endpoint: target.value });
 };
 byId("theme").onclick = () => {
   const { dataset } = document.documentElement;

@@ -6,7 +6,7 @@ const TONES = ["accent", "warn", "good", "other"];
 const withInterval = (estimate) =>
   estimate ? [fixed(estimate.value), element("span", { className: "hint" }, ` ${fixed(estimate.low, 3)} to ${fixed(estimate.high, 3)}`)] : "Too few to tell";
 
-function showAccuracy({ versions, logging, logging_problem: problem, logged_share: share, lacking_fields: lacking }) {
+function showAccuracy({ versions, outcomes, logging, logging_problem: problem, logged_share: share, lacking_fields: lacking }) {
   const lines = versions.slice(-TONES.length).map((each, place) => ({ name: `${each.version} ${each.role}`, tone: TONES[place], points: each.reliability }));
   const ticks = ticksTo(Math.max(0, ...lines.flatMap(({ points }) => points.flat())));
   const ideal = { name: "ideal", tone: "dashed", points: [[0, 0], [ticks.at(-1), ticks.at(-1)]] };
@@ -21,7 +21,8 @@ function showAccuracy({ versions, logging, logging_problem: problem, logged_shar
   );
   byId("accuracy-card").hidden = !versions.length;
   byId("retrain-feedback").hidden = !logging;
-  const rows = versions.map((each) => [each.version, each.role, each.impressions.toLocaleString(), ...[each.logloss, each.auc, each.predicted_over_observed].map(withInterval)]);
+  const further = Object.entries(outcomes).flatMap(([name, own]) => own.map((each) => ({ ...each, version: `${each.version}, ${name}` })));
+  const rows = [...versions, ...further].map((each) => [each.version, each.role, each.impressions.toLocaleString(), ...[each.logloss, each.auc, each.predicted_over_observed].map(withInterval)]);
   show("accuracy", table(["Version", "Role", "Impressions", "Log loss", "AUC", "Predicted / observed"], rows));
 }
 

@@ -1,10 +1,12 @@
 """The path that every scoring request takes."""
 
 import time
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
-from model_store.common.compiled import Ints
+from model_store.common.compiled import DoubleMatrix
 from model_store.common.errors import Overloaded
 from model_store.common.failures import Failures
 from model_store.features.requests.payload import Decoded, Payload
@@ -12,6 +14,7 @@ from model_store.feedback.request_ids import make_request_id
 from model_store.feedback.roles import ScoreRole
 from service.scoring.batcher import Batcher
 from service.scoring.loaded_version import LoadedVersion, Scores, join_scores
+from service.scoring.ranking import Ranker, Ranking
 from service.scoring.served_versions import ServedVersions
 from service.scoring.slices import decode, slices_of
 from service.scoring.trials import Trials
@@ -26,6 +29,16 @@ _HEAVY_QUEUES = 32
 _TOO_MANY = "Too many records are waiting; try again shortly."
 
 
+class Asked(NamedTuple):
+    """What a request says outside its body."""
+
+    top_k: int | None = None
+    rank_by: str | None = None
+
+
+NOTHING_ASKED = Asked()
+
+
 class Engine:
     def __init__(
         self,
@@ -34,10 +47,12 @@ class Engine:
         tally: Tally,
         log: ImpressionLog | None,
         failures: Failures,
+        endpoint: str | None,
     ) -> None:
+        self._endpoint = endpoint
         self._batcher = Batcher()
         self.trials = Trials(self._batcher, tally, log, settings.max_records, failures)
-        self._settings = settings
+        self.settings = settings
         self._watcher = watcher
         self._tally = tally
         self._log = log
@@ -46,7 +61,7 @@ class Engine:
 
     def admit(self) -> ServedVersions:
         """The versions for a new request, unless the worker is overloaded or not ready."""
-        if self._batcher.light_records >= self._settings.max_queue:
+        if self._batcher.light_records >= self.settings.max_queue:
             raise Overloaded(_TOO_MANY)
         return self._watcher.require_served()
 
@@ -57,7 +72,7 @@ class Engine:
 
     async def _decode(self, payload: Payload, version: LoadedVersion) -> Decoded:
         started = time.perf_counter()
-        request = await decode(payload, version.layouts, self._settings.max_records)
+        request = await decode(payload, version.layouts, self.settings.max_records)
         self._tally.stage_seconds["decode"] += time.perf_counter() - started
         return request
 
@@ -82,7 +97,7 @@ class Engine:
         self, version: LoadedVersion, role: ScoreRole, request: Decoded
     ) -> Scores:
         """Heavy requests have an allowance of their own, so they never crowd out light ones."""
-        if self._heavy_records >= _HEAVY_QUEUES * self._settings.max_queue:
+        if self._heavy_records >= _HEAVY_QUEUES * self.settings.max_queue:
             raise Overloaded(_TOO_MANY)
         self._heavy_records += request.size
         try:
@@ -94,26 +109,44 @@ class Engine:
             self._heavy_records -= request.size
         return join_scores(pieces)
 
+    async def _factors(
+        self, ranker: Ranker, payload: Payload, request: Decoded, is_trusted: bool
+    ) -> DoubleMatrix:
+        arguments = payload, self.settings.max_records, is_trusted
+        if request.is_light:
+            return ranker.read_factors(*arguments)
+        return await aside(ranker.read_factors, *arguments)
+
     async def score(
-        self, payload: Payload, top_k: int | None = None, allow_canary: bool = True
-    ) -> tuple[Scored, Ints | None]:
-        """The request's scores from one version, and its best positions if it asks for them."""
+        self,
+        payload: Payload,
+        asked: Asked = NOTHING_ASKED,
+        is_trusted: Callable[[], bool] = bool,
+        allow_canary: bool = True,
+    ) -> tuple[Scored, Ranking | None]:
+        """The request's scores from one version, and its ranking if it asks for one."""
         served = self.admit()
         if served.canary and allow_canary:
             version, role, request = await self._route(served, payload)
         else:
             version, role = served.active, "active"
             request = await self._decode(payload, version)
+        ranker = values = None
+        if (formula := asked.rank_by if request.rank_by is None else request.rank_by) is not None:
+            ranker = version.ranker(formula)
+            factors = await self._factors(ranker, payload, request, is_trusted())
         if request.is_light and request.size:
             (part,) = request.parts
-            probabilities, recalled = await self._batcher.score(version, role, part)
+            probabilities, recalled, outcomes = await self._batcher.score(version, role, part)
         else:
-            probabilities, recalled = await self._score_heavy(version, role, request)
+            probabilities, recalled, outcomes = await self._score_heavy(version, role, request)
+        if ranker:
+            values = ranker.values(factors, probabilities, outcomes)
 
         tick = self._ticks.next()
         writer, log = self._ticks.writer, self._log
         is_logged = log is not None and log.takes(payload, request.size, recalled)
-        request_id = make_request_id(tick, writer, is_logged, request.size)
+        request_id = make_request_id(tick, writer, is_logged, request.size, self._endpoint)
         scored = Scored(
             request_id,
             tick,
@@ -125,6 +158,7 @@ class Engine:
             payload,
             version.schema,
             recalled,
+            outcomes,
         )
         if log and is_logged:
             log.add(scored)
@@ -132,5 +166,7 @@ class Engine:
             self.trials.add(scored, served.active, "baseline")
         elif served.shadow:
             self.trials.add(scored, served.shadow, "shadow")
-        top_k = request.top_k or top_k
-        return scored, np.argsort(-probabilities, kind="stable")[:top_k] if top_k else None
+        if top_k := request.top_k or asked.top_k:
+            order = np.argsort(-(probabilities if values is None else values), kind="stable")
+            return scored, Ranking(values, order[:top_k])
+        return scored, Ranking(values, None) if ranker else None

@@ -1,13 +1,13 @@
 """A version in a worker's memory: scores batches, and counts what it sees."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache, partial
 from time import perf_counter
 from typing import NamedTuple, Protocol, cast
 
 import numpy as np
 
-from model_store.common.compiled import Doubles, FloatMatrix, IdMatrix, Ints
+from model_store.common.compiled import DoubleMatrix, Doubles, FloatMatrix, IdMatrix, Ints
 from model_store.common.errors import UserError
 from model_store.entities.memory import Memory
 from model_store.entities.recall import Recall, Recalled
@@ -20,6 +20,7 @@ from model_store.features.requests.parts import Part
 from model_store.feedback.roles import SERVED_ROLES, ScoreRole
 from model_store.scoring.embeddings import Fetched
 from model_store.scoring.scorer import Scorer
+from service.scoring.ranking import Ranker
 from service.telemetry.drift import DriftCounts
 from service.telemetry.tally import Tally, count_records
 
@@ -55,11 +56,14 @@ class Slice(NamedTuple):
 class Scores(NamedTuple):
     probabilities: Doubles
     recalled: Sequence[RecalledRows] = ()
+    outcomes: DoubleMatrix | None = None  # A row for each further one
 
 
 def join_scores(pieces: Sequence[Scores]) -> Scores:
     probabilities = np.concatenate([np.empty(0), *(piece.probabilities for piece in pieces)])
-    return Scores(probabilities, [rows for piece in pieces for rows in piece.recalled])
+    recalled = [rows for piece in pieces for rows in piece.recalled]
+    outcomes = [piece.outcomes for piece in pieces if piece.outcomes is not None]
+    return Scores(probabilities, recalled, np.hstack(outcomes) if outcomes else None)
 
 
 class Tiers(Protocol):
@@ -86,6 +90,7 @@ class LoadedVersion:
         self.drift = DriftCounts(scorer)
         self.recall = Recall(scorer.encoder, memory) if self.layouts.latest.recalls else None
         self.reads_redis = bool(tiers and tiers.reads_redis)
+        self.ranker = lru_cache(maxsize=64)(partial(Ranker, scorer.bundle, memory))
         self._tiers = tiers
         self._tally = tally
         self._by_field = tally.fields(tuple(field.name for field in self.schema.fields))
@@ -127,20 +132,23 @@ class LoadedVersion:
         fetched = self._tiers.place(found.encoded.ids, cached) if self._tiers else None
         embedded = self.scorer.embed(found.encoded, fetched)
         after_embedding = perf_counter()
-        probabilities = self.scorer.infer(embedded)[0]
+        scores = self.scorer.infer(embedded)
+        probabilities = scores[0]
+        outcomes = scores[1:] if len(scores) > 1 else None
         seconds["encode"] += after_encoding - started
         seconds["embed"] += after_embedding - after_encoding
         seconds["model"] += perf_counter() - after_embedding
         self._count(parts, role, found, probabilities)
         if len(parts) == 1 and not recalled:
-            return [found.errors.get(0) or Scores(probabilities)]
+            return [found.errors.get(0) or Scores(probabilities, (), outcomes)]
 
         results: list[Scores | UserError] = []
         end = 0
         for at, part in enumerate(parts):
             begin, end = end, end + part.size
             rows = (RecalledRows(recalled, start + begin, start + end),) if recalled else ()
-            results.append(found.errors.get(at) or Scores(probabilities[begin:end], rows))
+            own = None if outcomes is None else outcomes[:, begin:end]
+            results.append(found.errors.get(at) or Scores(probabilities[begin:end], rows, own))
         if recalled and not start and role in SERVED_ROLES:
             self._tally.count_recalled(recalled)
         return results

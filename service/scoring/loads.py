@@ -67,6 +67,7 @@ class Loads:
 
     def stop(self) -> None:
         self._thread.shutdown(cancel_futures=True)
+        self._attempts.clear()
 
     def _try_loading(self, version: str) -> LoadedVersion | str:
         try:

@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from model_store.common.failures import Failures, log_failure
-from model_store.entities.memory import Memory
 from model_store.entities.needs import unmet_needs
 from model_store.entities.snapshots import Snapshots
 from model_store.registry.heartbeats import wait_for_memory
 from model_store.registry.store import Store
+from model_store.registry.tables import memory_of
+from service.pace import IDLE_POLL_SECONDS, Pace
 from service.scoring.loaded_version import LoadedVersion
 from service.scoring.version_watcher import VersionWatcher
 from service.telemetry.feed_status import FeedStatus, feed_status
@@ -54,29 +55,23 @@ class Loop(threading.Thread):
 
 
 class MemoryWatcher:
+    """One for a worker, since its endpoints share the tables."""
+
     def __init__(
-        self,
-        store: Store,
-        folder: Path,
-        watcher: VersionWatcher,
-        cache: "RedisCache | None",
-        tally: Tally,
-        failures: Failures,
+        self, store: Store, folder: Path, cache: "RedisCache | None", failures: Failures
     ) -> None:
         """The workers of one replica share their encoded tables through `folder`."""
-        self.memory = Memory(store.paths.memory)
+        self.memory = memory_of(store)
+        self.snapshots = Snapshots(folder)
+        self.endpoints: list[EndpointMemory] = []  # The default one first
         self._store = store
-        self._snapshots = Snapshots(folder)
-        self._watcher = watcher
         self._cache = cache
-        self._tally = tally
         self._may_write = not store.is_read_only
-        self._swept = 0.0
+        self._swept = self._followed_all = 0.0
         # Calls of equal patience share a wait, so that many of them hold only one thread.
         self._waits: defaultdict[float, SharedWrites[float, str | None]] = defaultdict(
             lambda: SharedWrites(self._wait)
         )
-        self._store_errors: dict[str, str] = {}
         self._follower = Loop(
             "following tables and counters", self._follow, _FOLLOW_SECONDS, failures
         )
@@ -86,54 +81,48 @@ class MemoryWatcher:
             Loop("merging tables and counters", self._merge, _UPKEEP_SECONDS, failures),
         ]
 
-    @contextmanager
-    def _noting_store_errors(self, task: str) -> Iterator[None]:
-        """No restart would mend a full disk."""
-        try:
-            yield
-        except OSError as error:
-            self._store_errors[task] = f"{task} fails: {error.strerror}."
-        else:
-            self._store_errors.pop(task, None)
-
     def _follow(self) -> None:
-        with self._noting_store_errors("Reading tables and counters"):
+        default, *named = self.endpoints
+        before = default.revision
+        with default.attempting("Reading tables and counters"):
             self.memory.refresh()
-            revision = self.memory.revision
+            default.revision = self.memory.revision
             if self._cache:
                 self._cache.forget(self._store, self.memory)
-            self._watcher.report_memory(revision)
+        is_due = time.monotonic() - self._followed_all > IDLE_POLL_SECONDS
+        if is_for_all := is_due or default.revision != before:
+            self._followed_all = time.monotonic()
+        for each in named:
+            if is_for_all or not each.pace.is_idle:
+                with each.attempting("Reading the counters"):
+                    each.memory.counters.refresh()
+        default.watcher.report_memory(default.revision)
 
     def _flush(self) -> None:
-        if self._may_write:
-            with self._noting_store_errors("Saving the counters"):
-                self.memory.counters.flush_if_due()
+        for each in self.endpoints:
+            if self._may_write and each.memory.counters.current:
+                with each.attempting("Saving the counters"):
+                    each.memory.counters.flush_if_due()
 
     def _merge(self) -> None:
-        served = self._watcher.served
-        for version in (
-            filter(None, (served.active, served.canary, served.shadow)) if served else ()
-        ):
-            self.prepare(version)
-        with self._noting_store_errors("Merging tables and counters"):
-            if self._may_write:
-                self.memory.counters.merge_if_due()
-                for table in self.memory.stored_tables:
-                    table.fold_if_due()
-            if self.memory.exists and time.monotonic() - self._swept > _SWEEP_SECONDS:
-                self._swept = time.monotonic()
-                self._snapshots.sweep()
-                if self._may_write:
-                    self.memory.sweep()
-
-    def prepare(self, version: LoadedVersion) -> None:
-        if version.recall:
-            try:
-                version.recall.prepare(self._snapshots, version.scorer.bundle.id)
-            except OSError as error:
-                log_failure(
-                    "a table is encoded for each request, since that failed ahead of time", error
-                )
+        if must_sweep := time.monotonic() - self._swept > _SWEEP_SECONDS:
+            self._swept = time.monotonic()
+        for each in self.endpoints:
+            served = each.watcher.served
+            for version in served.versions if served else ():
+                each.prepare(version)
+            if self._may_write and each.memory.counters.current:
+                with each.attempting("Merging the counters"):
+                    each.memory.counters.merge_if_due()
+                    if must_sweep:
+                        each.memory.counters.sweep()
+        with self.endpoints[0].attempting("Merging tables"):
+            if must_sweep:
+                self.snapshots.sweep()
+            for table in self.memory.stored_tables if self._may_write else ():
+                table.fold_if_due()
+                if must_sweep:
+                    table.sweep()
 
     def _wait(self, patience: list[float]) -> list[str | None]:
         revision = self.memory.new_revision()
@@ -145,8 +134,52 @@ class MemoryWatcher:
         (late,) = await self._waits[seconds]([seconds])
         return late
 
+
+class EndpointMemory:
+    """The shared tables, and one endpoint's counters."""
+
+    def __init__(
+        self,
+        store: Store,
+        shared: MemoryWatcher,
+        watcher: VersionWatcher,
+        tally: Tally,
+        failures: Failures,
+        pace: Pace,
+    ) -> None:
+        memory = shared.memory
+        self.memory = memory.with_counters(store.paths.counters) if store.endpoint else memory
+        self.wait_for_workers = shared.wait_for_workers
+        self.watcher = watcher
+        self.pace = pace
+        self.revision = 0
+        self._snapshots = shared.snapshots
+        self._tally = tally
+        self._failures = failures
+        self._store_errors: dict[str, str] = {}
+
+    @contextmanager
+    def attempting(self, task: str) -> Iterator[None]:
+        """A failure is this endpoint's own. No restart would mend one such as a full disk."""
+        with self._failures.caught(task.lower()):
+            try:
+                yield
+            except OSError as error:
+                self._store_errors[task] = f"{task} fails: {error.strerror}."
+            else:
+                self._store_errors.pop(task, None)
+
+    def prepare(self, version: LoadedVersion) -> None:
+        if version.recall:
+            try:
+                version.recall.prepare(self._snapshots, version.scorer.bundle.id)
+            except OSError as error:
+                log_failure(
+                    "a table is encoded for each request, since that failed ahead of time", error
+                )
+
     def feed_status(self) -> FeedStatus | None:
-        served = self._watcher.served
+        served = self.watcher.served
         live = served and served.active.schema.live
         return feed_status(live, self.memory, self._tally) if live else None
 
@@ -156,7 +189,7 @@ class MemoryWatcher:
         problems = list(self._store_errors.copy().values())
         if self.memory.damage:
             problems.append("Files of tables or counters are damaged; /admin/tables names them.")
-        if (served := self._watcher.served) and not served.active.scorer.bundle.manifest.synthetic:
+        if (served := self.watcher.served) and not served.active.scorer.bundle.manifest.synthetic:
             active = served.active
             if any(unmet_needs(active.schema, self.memory)):
                 problems.append(

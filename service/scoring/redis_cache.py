@@ -60,7 +60,7 @@ def rows_key(table_key: str, key: int) -> bytes:
 
 def _keys_holding(store: Store, values: list[ForgottenValue]) -> list[bytes]:
     keys = [rows_key(value.field, value.key) for value in values]
-    for bundle in store.bundles():
+    for bundle in (bundle for each in store.every_endpoint() for bundle in each.bundles()):
         rows = (row for value in values for row in embedding_rows(bundle, value.field, value.key))
         keys += [b"%b%d" % (embeddings_prefix(bundle), row) for row in rows]
     return keys

@@ -22,6 +22,10 @@ class ServedVersions:
     canary: LoadedVersion | None = None
     shadow: LoadedVersion | None = None
 
+    @property
+    def versions(self) -> list[LoadedVersion]:
+        return [each for each in (self.active, self.canary, self.shadow) if each]
+
     @cached_property
     def sticky_column(self) -> int | None:
         canary = self.serving.canary

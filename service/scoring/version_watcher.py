@@ -13,6 +13,7 @@ from model_store.common.failures import Failures
 from model_store.registry.heartbeats import FRESH_SECONDS, Presence, WorkerState
 from model_store.registry.state import Serving, State
 from model_store.registry.store import Store
+from service.pace import Pace
 from service.scoring.loaded_version import LoadedVersion
 from service.scoring.loads import Loads
 from service.scoring.served_versions import ServedVersions
@@ -31,11 +32,13 @@ class VersionWatcher(threading.Thread):
         presence: Presence,
         tally: Tally,
         failures: Failures,
+        pace: Pace,
     ) -> None:
         super().__init__(name="version-watcher", daemon=True)
         self.served: ServedVersions | None = None
         self.first_load_ended = threading.Event()
         self._store = store
+        self._named = {"endpoint": store.endpoint} if store.endpoint else {}
         self._presence = presence
         self._counters = tally.counters
         for result in ("done", "refused"):  # Prometheus sees no increase in a series' first value.
@@ -52,11 +55,35 @@ class VersionWatcher(threading.Thread):
         self._awake_at = math.inf
         self._pauses = self._pauses_caught_up = 0
         self._memory_revision = 0
+        self._endpoints: list[str] | None = None
+        self._pace = pace
+        self.has_reported = threading.Event()
 
     def report_memory(self, revision: int) -> None:
         if revision != self._memory_revision:
             self._memory_revision = revision
             self._wake.set()
+
+    def report_endpoints(self, folders: list[str]) -> None:
+        self._endpoints = folders
+        self._wake.set()
+
+    def stir(self) -> None:
+        """For a request that does not score."""
+        was_idle = self._pace.is_idle
+        self._pace.asked_at = time.time()
+        if was_idle:
+            self._wake.set()
+
+    @property
+    def is_catching_up(self) -> bool:
+        return self._pauses != self._pauses_caught_up
+
+    @property
+    def problem(self) -> str | None:
+        """Why nothing serves, although a version is active."""
+        is_waiting = self._why_not_ready == _NO_MODEL or not self.first_load_ended.is_set()
+        return None if self.served or is_waiting else self._why_not_ready
 
     def notice_pause(self) -> None:
         """The event loop calls this often. Swaps go on without a process that has been frozen."""
@@ -68,6 +95,7 @@ class VersionWatcher(threading.Thread):
 
     def require_served(self) -> ServedVersions:
         self.notice_pause()
+        self._pace.asked_at = self._awake_at
         if self._pauses != self._pauses_caught_up:
             raise NotReady("The worker was paused, and is catching up with the store.")
         if (served := self.served) is None:
@@ -79,17 +107,24 @@ class VersionWatcher(threading.Thread):
         self._wake.set()
         self.join()
         self._loads.stop()
+        self.served = None
 
     def run(self) -> None:
-        progress = None
+        progress = WorkerState(precision=None, serving=Serving(), revision=-1, loaded=[])
         with closing(self._presence):
             while not self._stopping:
                 with self._failures.caught("following the store"):
                     progress = self._look() or progress
-                    if progress:
-                        self._presence.report(progress)
-                self._wake.wait(_POLL_SECONDS)
+                    self._presence.is_idle = self._pace.is_idle
+                    self._presence.report(self._with_shared(progress))
+                self.has_reported.set()
+                self._wake.wait(self._pace.pause(_POLL_SECONDS))
                 self._wake.clear()
+
+    def _with_shared(self, progress: WorkerState) -> WorkerState:
+        """It holds even while this endpoint's own state cannot be read."""
+        shared = {"memory_revision": self._memory_revision, "endpoints": self._endpoints}
+        return progress.model_copy(update=shared)
 
     def _look(self) -> WorkerState | None:
         pauses = self._pauses
@@ -110,7 +145,7 @@ class VersionWatcher(threading.Thread):
         """A mapped file that has been written to would give wrong scores."""
         if not (served := self.served):
             return
-        for version in filter(None, (served.active, served.canary, served.shadow)):
+        for version in served.versions:
             if name := version.scorer.changed_file():
                 _log.error("a file in use has changed", version=version.name, file=name)
                 self._why_not_ready = f"{version.name}'s {name} has changed, and is being checked."
@@ -160,7 +195,6 @@ class VersionWatcher(threading.Thread):
             loaded=sorted({*loaded, *serving.versions}),
             proposal=proposal.id if proposal and proposed <= ended else None,
             refused=refused,
-            memory_revision=self._memory_revision,
         )
 
     def _switch(self, wanted: Serving, loaded: dict[str, LoadedVersion]) -> None:
@@ -177,4 +211,4 @@ class VersionWatcher(threading.Thread):
                 return
             self._counters["swaps", "done"] += 1
         self.served = ServedVersions(serving, loaded[wanted.active or ""], canary, shadow)
-        _log.info("serving", **serving.model_dump(exclude_none=True))
+        _log.info("serving", **self._named, **serving.model_dump(exclude_none=True))

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 import structlog
 
-from model_store.common.compiled import Doubles
+from model_store.common.compiled import DoubleMatrix, Doubles
 from model_store.common.failures import Failures
 from model_store.common.files import append, locked
 from model_store.common.names import fold_name
@@ -25,6 +25,7 @@ from model_store.feedback.request_ids import TICKS_A_SECOND
 from model_store.feedback.roles import SERVED_ROLES, ScoreRole
 from model_store.feedback.settings import LoopSettings, read_window
 from model_store.registry.paths import Span, StorePaths
+from service.pace import Pace
 from service.settings import MEGABYTE
 from service.telemetry.log_sampling import LogSampler
 from service.telemetry.tally import Tally
@@ -51,6 +52,21 @@ class Scored(NamedTuple):
     payload: Payload
     schema: Schema  # The serving version's
     recalled: Sequence[RecalledRows]
+    outcomes: DoubleMatrix | None  # A row for each of the schema's
+
+    @property
+    def by_outcome(self) -> dict[str, Doubles]:
+        names = [each.name for each in self.schema.outcomes]
+        rows = np.empty((len(names), 0)) if self.outcomes is None else self.outcomes
+        return dict(zip(names, rows, strict=True))
+
+    @property
+    def columns(self) -> dict[str, Doubles]:
+        """By their names in a table or a tensor."""
+        names = (each.column for each in self.schema.outcomes)
+        return {"probability": self.probabilities} | dict(
+            zip(names, self.by_outcome.values(), strict=True)
+        )
 
     @property
     def lacking_counters(self) -> str | None:
@@ -68,7 +84,12 @@ class ImpressionLog(threading.Thread):
     """A request that it has taken is never dropped: it waits for as long as the disk fails."""
 
     def __init__(
-        self, paths: StorePaths, settings: LoopSettings, tally: Tally, failures: Failures
+        self,
+        paths: StorePaths,
+        settings: LoopSettings,
+        tally: Tally,
+        failures: Failures,
+        pace: Pace,
     ) -> None:
         super().__init__(name="impressions", daemon=True)
         self.sampler = LogSampler(paths, settings.log_max_mb * MEGABYTE)
@@ -79,6 +100,7 @@ class ImpressionLog(threading.Thread):
         self._paths = paths
         self._counters = tally.counters
         self._failures = failures
+        self._pace = pace
         # A file is joined whole, so its span delays the labels.
         self._span_seconds = int(min(max(read_window(paths) / 10, 1), 300))
         self._queue: deque[tuple[Scored, int]] = deque()
@@ -124,7 +146,9 @@ class ImpressionLog(threading.Thread):
     def run(self) -> None:
         is_last = False
         while not is_last:
-            is_last = self.has_started.is_set() and self._stopping.wait(FLUSH_SECONDS)
+            is_last = self.has_started.is_set() and self._stopping.wait(
+                self._pace.pause(FLUSH_SECONDS)
+            )
             with self._failures.caught("impression logging"):
                 try:
                     self._flush()
@@ -203,7 +227,9 @@ class ImpressionLog(threading.Thread):
         from model_store.feedback.requests_log import Entries, encode_stream
 
         path = self._paths.requests_file(span)
-        ids, ticks, _, _, versions, roles, scores, payloads, _, recalled = zip(*group, strict=True)
+        ids, ticks, _, _, versions, roles, scores, payloads, _, recalled, _ = zip(
+            *group, strict=True
+        )
         served = [role in SERVED_ROLES for role in roles]
         if not any(served) and not path.exists():  # Second opinions, on a file that has closed
             return 0

@@ -13,8 +13,9 @@ from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
 from model_store.common.compiled import Doubles
+from model_store.common.errors import UserError
 from model_store.entities.memory import Memory
-from model_store.feedback.accuracy import LiveAccuracy, read_accuracy
+from model_store.feedback.accuracy import Accuracy, LiveAccuracy, read_accuracy
 from model_store.feedback.backlog import join_lag
 from model_store.registry.heartbeats import Heartbeat, live_workers, logged_share
 from model_store.registry.jobs import Jobs
@@ -88,23 +89,27 @@ def _replica_metrics(totals: dict[tally.Key, Doubles]) -> Iterator[Metric]:
 
 
 def _accuracy_metrics(live: LiveAccuracy) -> Iterator[Metric]:
-    shown = [((each.version, each.role), each.impressions) for each in live.versions]
-    yield _gauge(
-        "live_impressions", "Impressions behind the live figures", ["version", "role"], shown
-    )
+    """The clicks' series have no `outcome` label."""
+    found: list[tuple[Accuracy, tuple[str, ...]]] = [(each, ()) for each in live.versions]
+    found += [(each, (name,)) for name, own in live.outcomes.items() for each in own]
+    shown = [((each.version, each.role, *outcome), each.impressions) for each, outcome in found]
+    text = "Impressions behind the live figures"
+    yield _gauge("live_impressions", text, ["version", "role", "outcome"], shown)
     for name in ("logloss", "auc", "predicted_over_observed"):
         samples = [
-            ((each.version, each.role, bound), getattr(estimate, bound))
-            for each in live.versions
+            ((each.version, each.role, bound, *outcome), getattr(estimate, bound))
+            for each, outcome in found
             if (estimate := each.estimates[name])
             for bound in ("value", "low", "high")
         ]
         text = f"Live {name.replace('_', ' ')}, with its 95% interval"
-        yield _gauge(f"live_{name}", text, ["version", "role", "bound"], samples)
+        yield _gauge(f"live_{name}", text, ["version", "role", "bound", "outcome"], samples)
 
 
 @dataclass
-class MetricsPage(Collector):
+class MetricsPage:
+    """One endpoint's."""
+
     totals: dict[tally.Key, Doubles]
     store: Store
     # This worker's own view, which holds when it cannot write its heartbeat.
@@ -114,15 +119,15 @@ class MetricsPage(Collector):
     memory: Memory
     feed: FeedStatus | None
 
-    def render(self) -> bytes:
-        return generate_latest(self)
-
     def collect(self) -> Iterator[Metric]:
         yield from _replica_metrics(self.totals)
         roles = [(pair, 1) for pair in self.serving.roles.items()]
         yield _gauge("model_info", "The versions in service", ["role", "version"], roles)
-        yield _gauge("ready", "Whether a model is being served", [], [((), bool(self.active))])
-        with suppress(OSError):  # The counters matter most when the store is in trouble.
+        # Where only named endpoints are used, the default one is not missed.
+        is_expected = self.active or self.store.versions() or not self.store.named_endpoints()
+        ready = [((), bool(self.active))] if is_expected else []
+        yield _gauge("ready", "Whether a model is being served", [], ready)
+        with suppress(OSError, UserError):  # The counters matter most when the store is in trouble.
             yield from self._worker_metrics(live_workers(self.store))
             yield from self._job_metrics(Jobs(self.store))
             yield from _accuracy_metrics(read_accuracy(self.store.paths))
@@ -131,6 +136,7 @@ class MetricsPage(Collector):
 
     def _memory_metrics(self) -> Iterator[Metric]:
         rows = [((table.manifest.key,), table.size) for table in self.memory.tables]
+        rows = [] if self.store.endpoint else rows
         yield _gauge("table_rows", "Rows in each stored table", ["table"], rows)
         counts, feed = self.memory.counters.current, self.feed
         entries = [((), counts.entries)] if counts else []
@@ -187,3 +193,26 @@ class MetricsPage(Collector):
         yield _gauge("jobs_since_activation", text, [], [((), stale)])
         states = Counter(job.state for job in every_job)
         yield _gauge("jobs", "Jobs in the store", ["state"], [((s,), n) for s, n in states.items()])
+
+
+class _Families(Collector):
+    def __init__(self, families: Iterable[Metric]) -> None:
+        self._families = families
+
+    def collect(self) -> Iterable[Metric]:
+        return self._families
+
+
+def render(pages: Iterable[MetricsPage]) -> bytes:
+    """The default endpoint's series have no `endpoint` label."""
+    families: dict[str, Metric] = {}
+    for page in pages:
+        for family in page.collect():
+            if name := page.store.endpoint:
+                family.samples = [
+                    sample._replace(labels={"endpoint": name, **sample.labels})
+                    for sample in family.samples
+                ]
+            if (first := families.setdefault(family.name, family)) is not family:
+                first.samples += family.samples
+    return generate_latest(_Families(families.values()))

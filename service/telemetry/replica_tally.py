@@ -27,10 +27,10 @@ class ReplicaTally:
         if self._folder:
             await asyncio.to_thread(self._snapshot)
 
-    async def totals(self) -> dict[Key, Doubles]:
-        if self._folder:  # By then every worker has shared what it had counted at the call.
+    async def wait_for_others(self) -> None:
+        """Until every worker has shared what it had counted at the call."""
+        if self._folder:
             await asyncio.sleep(1.5 * SNAPSHOT_SECONDS)
-        return await asyncio.to_thread(self._add_up)
 
     def _snapshot(self) -> bytes:
         snapshot = self._own.snapshot()
@@ -39,7 +39,7 @@ class ReplicaTally:
                 file.write(snapshot)
         return snapshot
 
-    def _add_up(self) -> dict[Key, Doubles]:
+    def totals(self) -> dict[Key, Doubles]:
         shared = self._folder.glob("[!.]*") if self._folder else ()
         others = [path.read_bytes() for path in shared if path.name != self._name]
         totals: dict[Key, Doubles] = {}

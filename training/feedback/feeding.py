@@ -4,7 +4,6 @@ It follows the files of events and finds each one's request in the log. An impre
 however often it is reported, so reading anything twice is harmless.
 """
 
-import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -28,11 +27,10 @@ from model_store.features.respelling import Nesting
 from model_store.feedback.events import Event
 from model_store.feedback.joined import members_of
 from model_store.feedback.logged import FORGOTTEN, Logged, records_of
-from model_store.feedback.request_ids import read_request_id
+from model_store.feedback.request_ids import read_request_id, request_time
 from model_store.feedback.requests_log import read_streams
 from model_store.registry.paths import Span, StorePaths
 
-_POLL_SECONDS = 0.1
 _BYTES_AT_A_TIME = 2 << 20
 _ROWS_AT_A_TIME = 5000
 _EVENT = msgspec.json.Decoder(Event)
@@ -64,7 +62,7 @@ class _StreamIndex:
             if table:
                 times = table["time"].to_numpy()
                 self._streams.append((times.min(), times.max(), start))
-        times = np.sort([read_request_id(each).time for each in request_ids])
+        times = np.sort([request_time(each) for each in request_ids])
         firsts, lasts, starts = np.array(self._streams).reshape(-1, 3).T
         has_any = np.searchsorted(times, firsts) < np.searchsorted(times, lasts, "right")
         wanted = pa.array(request_ids)
@@ -98,7 +96,7 @@ def _impressions(
 class Feeder:
     def __init__(self, paths: StorePaths) -> None:
         self._paths = paths
-        self._memory = Memory(paths.memory)
+        self._memory = Memory(paths.memory, paths.counters)
         self._reader: EventReader | None = None
         self._indexes: defaultdict[Span, _StreamIndex] = defaultdict(_StreamIndex)
         self._offsets: dict[str, int] = {}
@@ -137,7 +135,7 @@ class Feeder:
         by_writer = defaultdict(list)
         for request_id in request_ids:
             with suppress(UserError):
-                request = read_request_id(request_id)
+                request = read_request_id(request_id, self._paths.endpoint)
                 by_writer[request.writer].append((request.time, request_id))
         for span in set(self._indexes) - set(map(Span.of, paths.unjoined_files())):
             del self._indexes[span]
@@ -165,6 +163,8 @@ class Feeder:
 
     def step(self) -> bool:
         """Says whether there was anything to do."""
+        if not self._paths.counters.exists():
+            return False
         self._memory.refresh()
         if not (counts := self._memory.counters.current):
             return False
@@ -180,11 +180,6 @@ class Feeder:
 
     def catch_up(self, failures: Failures) -> None:
         # A file that moves while it is read fails one step, and the next finds it.
-        with failures.caught("feeding the counters"), suppress(FileNotFoundError):
+        with failures.caught(f"feeding {self._paths.counters}"), suppress(FileNotFoundError):
             while self.step():
                 pass
-
-    def run(self, failures: Failures) -> None:
-        while True:
-            self.catch_up(failures)
-            time.sleep(_POLL_SECONDS)

@@ -23,8 +23,7 @@ from training.feedback.event_index import EventIndex, Shown, id_keys
 
 _GROUP_ROWS = 20_000
 _GROUP_BYTES = 16 << 20
-_AS_SHOWN = {"probability_as_shown": "", "compared_probability_as_shown": "compared_"}
-_ROW = pa.schema([field for field in JOINED if field.name not in _AS_SHOWN])
+_ROW = pa.schema([field for field in JOINED if not field.name.endswith(("_as_shown", "outcomes"))])
 _CONTEXT, _RECORD = map(_ROW.get_field_index, ("context", "record"))
 _log = structlog.get_logger()
 
@@ -139,6 +138,7 @@ def join_file(store: Store, requests: Path) -> None:
     ):
         for group in _groups(_rows(store, requests, events)) if events else ():
             table = pa.table(list(zip(*group, strict=True)), schema=_ROW)
-            for name, prefix in _AS_SHOWN.items():
-                table = table.append_column(name, scores_as_shown(store, table, prefix))
+            for prefix in ("", "compared_"):
+                for name, column in scores_as_shown(store, table, prefix).items():
+                    table = table.append_column(name, column)
             writer.write(table.select(JOINED.names))

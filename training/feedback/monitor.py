@@ -3,6 +3,7 @@
 import threading
 import time
 from itertools import accumulate
+from pathlib import Path
 
 from model_store.common.failures import Failures
 from model_store.common.files import write_model
@@ -15,7 +16,8 @@ from training.feedback.feeding import Feeder
 from training.feedback.live_accuracy import measure_accuracy
 from training.feedback.upkeep import LOG_MOVES_LOCK, join_closed, prune_log
 
-_LONGEST_SLEEP_SECONDS = 30
+_SHORTEST_SLEEP_SECONDS, _LONGEST_SLEEP_SECONDS = 0.5, 30
+_FEEDING_SECONDS = 0.1
 
 
 def keep_schedule(store: Store, now: float) -> None:
@@ -35,11 +37,13 @@ def keep_schedule(store: Store, now: float) -> None:
 
 
 class _Monitor:
-    def __init__(self, store: Store, settings: LoopSettings) -> None:
+    def __init__(self, store: Store, settings: LoopSettings, failures: Failures) -> None:
         self._store = store
         self._settings = settings
         self._measured = 0.0
         self.window = read_window(store.paths)
+        self.feeder = Feeder(store.paths)
+        self.feeder.catch_up(failures)  # Before the join lets its events be removed
 
     def join(self, now: float) -> None:
         paths = self._store.paths
@@ -59,24 +63,42 @@ class _Monitor:
     def measure(self, now: float) -> None:
         paths, seconds = self._store.paths, self._settings.monitor_seconds
         if abs(now - self._measured) > seconds / 10:
-            since = now - read_window(paths) - seconds
-            write_model(paths.live_accuracy, measure_accuracy(paths, since))
+            write_model(paths.live_accuracy, measure_accuracy(self._store, now, seconds))
             self._measured = now
 
     def schedule(self, now: float) -> None:
         keep_schedule(self._store, now)
 
+    def step(self, failures: Failures) -> None:
+        for step in (self.join, self.prune, self.measure, self.schedule):
+            with failures.caught(self._store.qualified(f"the monitor's {step.__name__}")):
+                step(time.time())
+
+
+def _feed(monitors: dict[Path, _Monitor], failures: Failures) -> None:
+    while True:
+        for monitor in list(monitors.values()):
+            monitor.feeder.catch_up(failures)
+        time.sleep(_FEEDING_SECONDS)
+
 
 def run_monitor(store: Store, settings: LoopSettings) -> None:
     """One replica's monitor works at a time; the others wait to take over."""
-    monitor = _Monitor(store, settings)
+    monitors: dict[Path, _Monitor] = {}
     failures = Failures()
     with store.lock("monitor"):
-        feeder = Feeder(store.paths)
-        feeder.catch_up(failures)  # Before the join lets its events be removed
-        threading.Thread(target=feeder.run, args=[failures], name="feeder", daemon=True).start()
+        monitors[store.root] = first = _Monitor(store, settings, failures)
+        threading.Thread(target=_feed, args=[monitors, failures], daemon=True).start()
+        due = 0.0
         while True:
-            for step in (monitor.join, monitor.prune, monitor.measure, monitor.schedule):
-                with failures.caught(f"the monitor's {step.__name__}"):
-                    step(time.time())
-            time.sleep(min(max(monitor.window / 20, 0.5), _LONGEST_SLEEP_SECONDS))
+            with failures.caught("finding the endpoints"):
+                endpoints = {each.root: each for each in store.every_endpoint()}
+                for root in monitors.keys() - endpoints.keys():
+                    del monitors[root]
+                for root in endpoints.keys() - monitors.keys():
+                    monitors[root] = _Monitor(endpoints[root], settings, failures)
+            if time.monotonic() >= due:
+                for monitor in monitors.values():
+                    monitor.step(failures)
+                due = time.monotonic() + min(first.window / 20, _LONGEST_SLEEP_SECONDS)
+            time.sleep(_SHORTEST_SLEEP_SECONDS)

@@ -8,7 +8,12 @@ from model_store.feedback.ledgers import read_progress
 from model_store.feedback.request_ids import TICKS_A_SECOND
 from model_store.feedback.settings import LoopSettings, read_window
 from model_store.registry.damage import move_aside
-from model_store.registry.paths import FEEDBACK_FOLDER_SECONDS, Span, StorePaths
+from model_store.registry.paths import (
+    FEEDBACK_FOLDER_SECONDS,
+    OUTCOME_FOLDER_SECONDS,
+    Span,
+    StorePaths,
+)
 from model_store.registry.store import Store
 from training.feedback.event_index import unreadable_lines
 from training.feedback.joining import join_file, keep_aside
@@ -93,6 +98,11 @@ def prune_log(paths: StorePaths, settings: LoopSettings, now: float) -> None:
         path.unlink()
     for path in _excess(paths.joined_files(), settings.history_max_mb, oldest):
         path.unlink()
+    kept = (Span.of(path).first for path in [*paths.joined_files(), *paths.unjoined_files()])
+    needed = min([needed, *kept])
+    for folder, first in paths.outcomes_folders().items():
+        if first + OUTCOME_FOLDER_SECONDS < needed:
+            shutil.rmtree(folder)
     for path in paths.damaged_files():
         if path.stat().st_ctime < oldest:
             path.unlink()

@@ -22,8 +22,10 @@ from model_store.entities.tables.table import Table
 from model_store.features.cells.values import AS_CATEGORY
 from model_store.features.types.base import Field
 from model_store.recipe import Recipe
+from model_store.registry.endpoints import prune_deleted
 from model_store.registry.heartbeats import wait_for_memory
 from model_store.registry.store import Store
+from model_store.registry.tables import read_memory
 from training.data.memory.keeping import FORGETTING_LOCK
 from training.forgetting.histories import scrub_counters, scrub_history
 from training.forgetting.logs import scrub_logs
@@ -115,9 +117,12 @@ def _scrub_memory(store: Store, memory: Memory, sought: Sought, done: Forgetting
         elif (table := stored.current) and _holds(table, sought):
             stored.rewrite(partial(without_forgotten_cells, memory.forgotten))
             done.tables.append(table.manifest.key)
-    done.counters = scrub_counters(memory.counters, sought.field, sought.key)
+    memories = list(map(read_memory, store.every_endpoint()))
+    for each in memories:
+        done.counters |= scrub_counters(each.counters, sought.field, sought.key)
     wait_for_memory(store, memory.new_revision(), _WAIT_SECONDS)
-    memory.sweep(grace=0)
+    for each in memories:
+        each.sweep(grace=0)
 
 
 def _uploads_holding(
@@ -156,7 +161,13 @@ def _scrub_files(store: Store, sought: Sought, done: Forgetting) -> list[Path]:
 
 def _refuse_labels(name: str, bundles: list[Bundle]) -> None:
     for bundle in bundles:
-        labels = bundle.outcome, bundle.schema.label, bundle.schema.impressions
+        schema = bundle.schema
+        labels = (
+            bundle.outcome,
+            schema.label,
+            schema.impressions,
+            *(o.name for o in schema.outcomes),
+        )
         if loose_name(name) in map(loose_name, filter(None, labels)):
             raise UserError(
                 f"{quoted(name)} is what {bundle.version} predicts. Name a field, as in user_id=42."
@@ -166,8 +177,12 @@ def _refuse_labels(name: str, bundles: list[Bundle]) -> None:
 def forget(store: Store, name: str, value: str, actor: str) -> Forgetting:
     if not store.root.is_dir():
         raise NotFound(f"There is no store at {store.root}.")
-    with store.lock(FORGETTING_LOCK):
-        bundles = list(store.bundles())
+    store = store.default
+    prune_deleted(store, grace=0)
+    with store.default.lock(FORGETTING_LOCK):
+        endpoints = store.every_endpoint()
+        versions = {each.qualified(b.version): b for each in endpoints for b in each.bundles()}
+        bundles = list(versions.values())
         fields = [each for bundle in bundles for each in bundle.schema.fields]
         sought = Sought(name, value, {each.name for each in fields if each.is_named(name)})
         if not sought.key or not name.strip():
@@ -175,7 +190,7 @@ def forget(store: Store, name: str, value: str, actor: str) -> Forgetting:
                 "Give a field and a value that a category could have, as in user_id=42."
             )
         _refuse_labels(name, bundles)
-        memory = Memory.read(store.paths.memory)
+        memory = read_memory(store)
         done = Forgetting(name, [], False, 0, 0, 0, [], [], [], [])
         done.uploads, unreadable = _uploads_holding(store, bundles, sought)
         is_known = sought.other_names or any(
@@ -183,7 +198,8 @@ def forget(store: Store, name: str, value: str, actor: str) -> Forgetting:
         )
         # Forgetting cannot be undone, so a name that may be a slip is sought before it is recorded.
         if fields and not (is_known or done.uploads or memory.forgotten.keys(name).size):
-            _scrub_logs(store, sought, done)
+            for each in endpoints:
+                _scrub_logs(each, sought, done)
             if not (done.logged_records or done.joined_rows):
                 similar = quoted(nearest(name, {each.name for each in fields}) or "")
                 raise NotFound(
@@ -198,11 +214,14 @@ def forget(store: Store, name: str, value: str, actor: str) -> Forgetting:
         if late := wait_for_memory(store, memory.new_revision(), _WAIT_SECONDS):
             done.notes.append(f"Worker {late} did not answer. Forget the value again once it does.")
         _scrub_memory(store, memory, sought, done)
-        unreadable += _scrub_files(store, sought, done)
+        for each in endpoints:
+            unreadable += _scrub_files(each, sought, done)
     done.unreadable += [str(path.relative_to(store.root)) for path in unreadable]
     held = {(name, sought.key), *identifiers}
     done.versions = [
-        each.version for each in bundles if any(embedding_rows(each, *value) for value in held)
+        version
+        for version, bundle in versions.items()
+        if any(embedding_rows(bundle, *value) for value in held)
     ]
     store.audit("forget", actor=actor, field=name)
     return done

@@ -7,11 +7,11 @@ from pathlib import Path
 from model_store.bundle.reader import Bundle
 from model_store.bundle.verdict import Verdict, standing
 from model_store.common.errors import BadBundle, NotReady, UserError
-from model_store.entities.memory import Memory
 from model_store.recipe import Recipe, unknown_settings
 from model_store.registry.jobs import Finding, JobProgress, Jobs, RetrainRequest
 from model_store.registry.rollout import Rollout
 from model_store.registry.store import Store
+from model_store.registry.tables import read_memory
 from model_store.scoring.scorer import Scorer
 from training.common.machine import set_up_torch
 from training.common.progress import Progress
@@ -91,7 +91,7 @@ class _Retraining:
         base = active if request.inherit else None
         recipe = recipe_for(request, base)
         inputs = inputs_for(request, recipe, base, store, data_dir, workspace)
-        inputs.memory = memory = Memory.read(store.paths.memory)
+        inputs.memory = memory = read_memory(store)
         if base and recipe.live:
             inputs.lineage_counts = lineage_counts(store, find_start(store, base, recipe).rows_from)
         hashed_columns = active.manifest.lineage.hashed_columns if active else None

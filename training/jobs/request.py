@@ -7,6 +7,7 @@ from model_store.bundle.reader import Bundle
 from model_store.common.errors import UserError, quoted
 from model_store.common.input_files import files_within
 from model_store.common.names import fold_name
+from model_store.features.outcomes import Outcome
 from model_store.feedback.joined import read_joined
 from model_store.feedback.training_lines import training_lines
 from model_store.recipe import Recipe, recipe_of
@@ -49,8 +50,15 @@ def _write_feedback(
     keys |= required | set(map(fold_name, recipe.tables))
     since = time.time() - request.last_seconds if request.last_seconds else 0
     fields = store.bundle().schema.fields if store.state().serving.active else []
+    outcomes = [Outcome(name=name, window=recipe.window_of(name)) for name in recipe.also]
     lines = training_lines(
-        store.paths, since, keys, other_keys=not base, required=required, fields=fields
+        store.paths,
+        since,
+        keys,
+        other_keys=not base,
+        required=required,
+        fields=fields,
+        outcomes=outcomes,
     )
     with path.open("wb") as file:
         file.writelines(lines)

@@ -13,11 +13,12 @@ from pathlib import Path
 
 import structlog
 
+from model_store.common.errors import NotFound
 from model_store.common.failures import Failures
 from model_store.common.files import locked
 from model_store.common.processes import quick_imports, start_child
+from model_store.registry.endpoints import prune_deleted
 from model_store.registry.jobs import WORKERS_LOCK, Jobs
-from model_store.registry.paths import created
 from model_store.registry.retention import Retention, prune
 from model_store.registry.store import Store
 from training.common.allocators import return_freed_memory
@@ -26,7 +27,8 @@ from training.common.allocators import return_freed_memory
 JOB_NICENESS = 7
 # On macOS, the system's libraries do not survive a fork.
 _START_METHOD = "fork" if sys.platform == "linux" else "spawn"
-_POLL_SECONDS = 0.2
+_TASK = "the job worker"
+_POLL_SECONDS = 0.1
 _RETRY_SECONDS = 5
 _PRUNE_SECONDS = 600
 _log = structlog.get_logger()
@@ -69,7 +71,7 @@ def _run(jobs: Jobs, job_id: str, data_dir: Path | None, device: str) -> None:
                 return
             job.state = "running"
             job.started = datetime.now(UTC)
-        _log.info("job started", job=job_id)
+        _log.info("job started", job=jobs.store.qualified(job_id))
         process = start_child(
             _job_process, jobs.store, job_id, data_dir, device, method=_START_METHOD
         )
@@ -91,24 +93,58 @@ def _run(jobs: Jobs, job_id: str, data_dir: Path | None, device: str) -> None:
         )
 
 
+class _Queue:
+    """The endpoints take turns, and each runs its own jobs in order."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._last_turns: dict[Path, float] = {}
+        self._empty_at: dict[Path, tuple[int, int]] = {}
+
+    def _first_queued(self, endpoint: Store) -> str | None:
+        # Any new job changes the folder, so an idle worker reads nothing else.
+        try:
+            stamp = endpoint.paths.jobs.stat().st_mtime_ns, int(time.time() / 5)
+        except FileNotFoundError:
+            return None
+        if stamp != self._empty_at.get(endpoint.root):
+            for job in Jobs(endpoint).all():
+                if job.state == "queued":
+                    return job.job_id
+            self._empty_at[endpoint.root] = stamp
+        return None
+
+    def next(self, failures: Failures) -> tuple[Store, str] | None:
+        endpoints = self._store.every_endpoint()
+        for endpoint in sorted(endpoints, key=lambda each: self._last_turns.get(each.root, 0)):
+            with failures.caught(endpoint.qualified("reading the jobs")):
+                if job_id := self._first_queued(endpoint):
+                    self._last_turns[endpoint.root] = time.monotonic()
+                    return endpoint, job_id
+        return None
+
+
+def _prune(store: Store, endpoints: list[Store], retention: Retention, failures: Failures) -> None:
+    for endpoint in endpoints:
+        with failures.caught(endpoint.qualified("retention")):
+            prune(endpoint, retention)
+    prune_deleted(store)
+
+
 def run_worker(store: Store, retention: Retention, data_dir: Path | None, device: str) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    jobs = Jobs(store)
+    queue = _Queue(store)
     failures = Failures()
     pruned = 0.0
-    seen = None
     with store.lock(WORKERS_LOCK, shared=True), store.lock("job-runner"):
         while True:
-            with failures.caught("the job worker"):
-                # Any new job changes the folder, so an idle worker reads nothing else.
-                stamp = created(store.paths.jobs).stat().st_mtime_ns, int(time.time() / 5)
-                queued = (
-                    [job for job in jobs.all() if job.state == "queued"] if stamp != seen else []
-                )
-                seen = None if queued else stamp
-                if queued:
-                    _run(jobs, queued[0].job_id, data_dir, device)
-                if queued or time.time() - pruned > _PRUNE_SECONDS:
+            with failures.caught(_TASK):
+                if time.time() - pruned > _PRUNE_SECONDS:
                     pruned = time.time()
-                    prune(store, retention)
-            time.sleep(_RETRY_SECONDS if failures.lasting(0) else _POLL_SECONDS)
+                    _prune(store, store.every_endpoint(), retention, failures)
+                if turn := queue.next(failures):
+                    endpoint, job_id = turn
+                    with suppress(NotFound):  # Its endpoint has been deleted.
+                        _run(Jobs(endpoint), job_id, data_dir, device)
+                        _prune(store, [endpoint], retention, failures)
+            time.sleep(_RETRY_SECONDS if _TASK in failures.lasting(0) else _POLL_SECONDS)

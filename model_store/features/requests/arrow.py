@@ -10,12 +10,13 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from model_store.common.compiled import Doubles, Ints
+from model_store.common.compiled import Ints
 from model_store.common.errors import UserError, quoted
 from model_store.features.cells.from_arrow import cells_of, is_text, plain_numbers, to_text
-from model_store.features.cells.from_json import UNUSED
+from model_store.features.cells.from_json import ABSENT, UNUSED
 from model_store.features.cells.values import ARRAY_MARK, ITEM_BREAK
-from model_store.features.requests.arrow_stream import open_columns
+from model_store.features.requests.arrow_stream import Columns, open_columns
+from model_store.features.requests.json import read_context
 from model_store.features.requests.layouts import Layouts
 from model_store.features.requests.limits import BATCH_BYTES, BATCH_RECORDS
 from model_store.features.requests.parts import Cut, cut_in_parts, spans
@@ -62,8 +63,11 @@ class ArrowPayload:
         self.is_quick = len(body) <= _QUICK_BYTES
 
     def decode(self, layouts: Layouts, max_records: int) -> Decoded:
-        names, arrays, bounds = open_columns(self.body, max_records)
-        layout = layouts.covering(dict.fromkeys(names))
+        names, arrays, bounds, text = open_columns(self.body, max_records)
+        context = layouts.latest.encoder.schema.nesting.flat(read_context(text)) if text else {}
+        keys = list(dict.fromkeys([*context, *names]))
+        layout = layouts.covering(keys)
+        shared = tuple(context.get(key, ABSENT) for key in layout.keys) if context else ()
         field_of = dict(zip(layout.keys, layout.field_of_key.tolist(), strict=True))
         columns: dict[int, pa.Array] = {}
         for name, array in zip(names, arrays, strict=True):
@@ -86,14 +90,19 @@ class ArrowPayload:
             return Cut(cells_of(texts), dict.fromkeys(unused, len(span)))
 
         size = len(bounds) - 1
-        parts = cut_in_parts(layout, (), bounds, cut_piece, _PIECE_BYTES, lambda _: names)
-        return Decoded(size, parts, size <= BATCH_RECORDS and bounds[-1] <= BATCH_BYTES)
+        parts = cut_in_parts(layout, shared, bounds, cut_piece, _PIECE_BYTES, lambda _: keys)
+        return Decoded(
+            size, parts, size <= BATCH_RECORDS and bounds[-1] + len(text or b"") <= BATCH_BYTES
+        )
 
     def as_json(self, positions: Sequence[int]) -> tuple[bytes | None, Iterator[bytes]]:
-        return None, self._records(np.array(positions, np.int64))
+        columns = open_columns(self.body, sys.maxsize)
+        context = msgspec.json.encode(read_context(columns.context)) if columns.context else None
+        return context, self._records(columns, np.array(positions, np.int64))
 
-    def _records(self, positions: Ints) -> Iterator[bytes]:
-        names, arrays, bounds = open_columns(self.body, sys.maxsize)
+    @staticmethod
+    def _records(columns: Columns, positions: Ints) -> Iterator[bytes]:
+        names, arrays, bounds, _ = columns
         bounds = np.concatenate([[0], np.cumsum(np.diff(bounds)[positions])])
         for span in spans(bounds, range(len(positions)), len(positions), _PIECE_BYTES):
             chosen = pa.array(positions[span.start : span.stop])
@@ -107,10 +116,13 @@ class ArrowPayload:
             yield from map(msgspec.json.encode, records)
 
 
-def encode_reply(probabilities: Doubles, positions: Ints | None, metadata: dict[str, str]) -> bytes:
-    columns: dict[str, np.ndarray] = {"probability": probabilities}
+def encode_reply(
+    columns: dict[str, np.ndarray], positions: Ints | None, metadata: dict[str, str]
+) -> bytes:
     if positions is not None:
-        columns = {"position": positions, "probability": probabilities[positions]}
+        columns = {"position": positions} | {
+            name: each[positions] for name, each in columns.items()
+        }
     table = pa.table(columns, metadata=metadata)
     sink = pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:

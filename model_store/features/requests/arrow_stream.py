@@ -29,6 +29,7 @@ class Columns(NamedTuple):
     names: list[str]
     arrays: list[pa.Array]
     bounds: Ints  # Record `n`, written out, has the bytes from `bounds[n]` to `bounds[n + 1]`.
+    context: bytes | None  # A JSON object, from the schema's metadata
 
 
 def _is_compressed(message: pa.ipc.Message) -> bool:
@@ -135,7 +136,9 @@ def _limit(body: bytes, rows: int) -> int:
 
 def open_columns(body: bytes, max_records: int) -> Columns:
     try:
-        table = flattened(_read_table(body, max_records), check_keys)
+        table = _read_table(body, max_records)
+        context = (table.schema.metadata or {}).get(b"context")
+        table = flattened(table, check_keys)
         names = table.column_names
         arrays = [
             column.combine_chunks() if _is_flat(column.type) else pa.repeat(_OBJECT, len(table))
@@ -153,4 +156,4 @@ def open_columns(body: bytes, max_records: int) -> Columns:
                 arrays[at] = array.cast(plain)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise Malformed(f"The body is not an Arrow IPC stream: {str(error)[:200]}.") from None
-    return Columns(names, arrays, np.concatenate([[0], np.cumsum(sizes)]))
+    return Columns(names, arrays, np.concatenate([[0], np.cumsum(sizes)]), context)

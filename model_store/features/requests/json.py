@@ -4,7 +4,7 @@ import codecs
 import re
 import secrets
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from typing import Any, ClassVar, NamedTuple
 
 import msgspec
@@ -99,14 +99,14 @@ def _rows_of_columns(
 
 def _rows(
     body: bytes, layouts: Layouts, most: int = sys.maxsize
-) -> tuple[KeyLayout, Row, list[Row], int | None]:
-    """`most` bounds the length of `columns`."""
+) -> tuple[KeyLayout, Row, list[Row], Any]:
+    """And the body's other members. `most` bounds the length of `columns`."""
     layout = layouts.latest
     try:
         request = layout.typed_decoder.decode(body)
         context = () if request.context is None else astuple(request.context)
         if request.columns is None and request.records is not None:
-            return layout, context, list(map(astuple, request.records)), request.top_k
+            return layout, context, list(map(astuple, request.records)), request
         pairs = zip(layout.keys, context, strict=False)
         shared = {key: value for key, value in pairs if value is not ABSENT}
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
@@ -117,7 +117,7 @@ def _rows(
         layout, rows = _rows_of_records(layouts, [shared, *request.records])
     else:
         layout, rows = _rows_of_columns(layouts, shared, request.columns, most)
-    return layout, rows[0], rows[1:], request.top_k
+    return layout, rows[0], rows[1:], request
 
 
 def _outline(body: bytes) -> Any:
@@ -153,6 +153,22 @@ class _UnparsedRecords(NamedTuple):
         return list(self.array.decode(range(record, record + 1))[0])
 
 
+def _check_context(text: Sized) -> None:
+    if len(text) > MAX_CONTEXT_BYTES:
+        raise TooLarge(f"The context is larger than the limit of {MAX_CONTEXT_BYTES} bytes.")
+
+
+def read_context(text: bytes) -> dict[str, Any]:
+    """One that comes apart from its records."""
+    _check_context(text)
+    try:
+        context = msgspec.json.decode(standard_json(text), type=dict[str, Any] | None) or {}
+    except (ValueError, RecursionError):
+        raise Malformed("The context is not a JSON object.") from None
+    check_keys(len(context))
+    return context
+
+
 def _decode_in_pieces(body: bytes, layouts: Layouts, max_records: int) -> Decoded:
     request = _outline(body)
     _require_one_form(request.records is not None, request.columns != _NULL)
@@ -161,8 +177,7 @@ def _decode_in_pieces(body: bytes, layouts: Layouts, max_records: int) -> Decode
         if request.records is None
         else _UnparsedRecords.scan(request.records, max_records)
     )
-    if len(request.context) > MAX_CONTEXT_BYTES:
-        raise TooLarge(f"The context is larger than the limit of {MAX_CONTEXT_BYTES} bytes.")
+    _check_context(request.context)
     layout, context, _, _ = _rows(b'{"records":[],"context":%b}' % request.context, layouts)
     context_keys = [layout.keys[at] for at, value in enumerate(context) if value is not ABSENT]
     unused_keys = {key for key in context_keys if key in layout.unused}
@@ -181,7 +196,7 @@ def _decode_in_pieces(body: bytes, layouts: Layouts, max_records: int) -> Decode
         return [*context_keys, *records.keys(record)]
 
     parts = cut_in_parts(layout, context, records.bounds, cut_piece, _PIECE_BYTES, keys_of)
-    return Decoded(records.size, parts, False, request.top_k)
+    return Decoded(records.size, parts, False, request.top_k, request.rank_by)
 
 
 class JsonPayload:
@@ -210,14 +225,14 @@ class JsonPayload:
 
     def _decode_at_once(self, layouts: Layouts, max_records: int) -> Decoded:
         try:
-            layout, context, rows, top_k = _rows(self.body, layouts, _QUICK_OBJECTS)
+            layout, context, rows, request = _rows(self.body, layouts, _QUICK_OBJECTS)
         except _ManyRecords:
             return _decode_in_pieces(self.body, layouts, max_records)
         size = len(rows)
         if size > max_records:
             check_count(size, max_records)
         parts = (RowsPart(layout, size, 0, len(self.body), context, rows),) if rows else ()
-        return Decoded(size, parts, size <= BATCH_RECORDS, top_k)
+        return Decoded(size, parts, size <= BATCH_RECORDS, request.top_k, request.rank_by)
 
     def as_json(self, positions: Sequence[int]) -> tuple[bytes | None, Iterator[bytes]]:
         request = _decode(_UNPARSED_RECORDS, self.body)

@@ -26,6 +26,7 @@ def body_decoder(
         ("columns", columns, nothing),
         ("context", context, nothing),
         ("top_k", TopK, None),
+        ("rank_by", str | None, None),
     ]
     return msgspec.json.Decoder(msgspec.defstruct("Body", fields, forbid_unknown_fields=True))
 

@@ -13,6 +13,7 @@ class Decoded(NamedTuple):
     # Whether it has at most one part, which is quick to make and fits in a batch
     is_light: bool
     top_k: int | None = None
+    rank_by: str | None = None
 
 
 class Payload(Protocol):

@@ -55,6 +55,7 @@ class Inference(NamedTuple):
     binary: memoryview
     id: str | None
     wants_binary: bool
+    outputs: dict[str, bool]  # Those that it names, and whether it wants each as binary
 
 
 def _short_list(raw: msgspec.Raw, kind: Any) -> list[Any]:
@@ -72,12 +73,11 @@ def _parse(text: memoryview, binary: memoryview) -> Inference:
         raise ValueError("it has no inputs")
     wants_binary = bool(header.parameters and header.parameters.binary_data_output)
     has_outputs = header.outputs != msgspec.Raw(b"null")
+    outputs = {}
     for wanted in _short_list(header.outputs, _Output) if has_outputs else ():
-        if wanted.name != OUTPUT:
-            raise UserError(f"There is no output {quoted(wanted.name)}; ask for {OUTPUT!r}.")
-        if wanted.parameters and wanted.parameters.binary_data is not None:
-            wants_binary = wanted.parameters.binary_data
-    return Inference(inputs, binary, header.id, wants_binary)
+        own = wanted.parameters.binary_data if wanted.parameters else None
+        outputs[wanted.name] = wants_binary if own is None else own
+    return Inference(inputs, binary, header.id, wants_binary, outputs)
 
 
 @contextmanager

@@ -54,6 +54,20 @@ def _frequency_jumps(counts: np.ndarray) -> bool:
     return bool(rough.sum() >= 4 and rough.mean() > 0.35)
 
 
+def _are_amounts(values: Doubles, labels: Doubles) -> bool:
+    """Mostly zero, and otherwise few sizes over a wide range, which the click rate follows.
+
+    People round such amounts, so their neighbours differ in frequency as those of ids do.
+    """
+    is_set = values != 0
+    distinct, which, counts = np.unique(values[is_set], return_inverse=True, return_counts=True)
+    if is_set.mean() > 0.5 or len(distinct) <= _FEW or np.ptp(distinct) <= 4 * len(distinct):
+        return False
+    spread = np.histogram(distinct, 8)[0]
+    is_uneven = spread.max() > 3 * spread[-1] + 10
+    return is_uneven and _rate_trends(np.bincount(which, labels[is_set]).astype(float), counts)
+
+
 def judge_by_name(name: str, values: Doubles) -> tuple[bool, str] | None:
     """Whether it is a quantity, and why, where that is clear without the labels."""
     distinct = np.unique(values)
@@ -81,6 +95,8 @@ def judge_by_values(values: Doubles, labels: Doubles) -> tuple[bool, str]:
             distinct[0] <= 0 and steady and len(falling) > 2 and falling[-1] * 20 < falling[0]
         )
         return (True, "a count") if is_count else (False, "few integer codes")
+    if _are_amounts(values, labels):
+        return True, "amounts that are mostly zero"
     clicks = np.bincount(which, labels).astype(float)
     trend = _rate_trends(clicks, counts)
     if _rate_jumps(clicks, counts):

@@ -29,7 +29,7 @@ from model_store.registry.tables import (
 from service.api.admin.actor import Actor
 from service.api.admin.uploads import RAW_BODY, receive_file
 from service.chores import Chores, in_child
-from service.scoring.memory_watcher import MemoryWatcher
+from service.scoring.memory_watcher import EndpointMemory
 from service.settings import Settings
 from service.side_threads import aside
 
@@ -66,7 +66,7 @@ def _read_records(body: bytes, limit: int) -> list[Record]:
         raise UserError(f"{str(error)[:200]}. {_FORM}") from None
 
 
-def routes(store: Store, watcher: MemoryWatcher, chores: Chores, settings: Settings) -> APIRouter:
+def routes(store: Store, watcher: EndpointMemory, chores: Chores, settings: Settings) -> APIRouter:
     router = APIRouter()
     memory = watcher.memory
     rows_body = {

@@ -28,6 +28,10 @@ def routes(store: Store, watcher: VersionWatcher, log: ImpressionLog | None) -> 
         live = read_accuracy(store.paths)
         return dict(live) | {
             "versions": [dict(each) | each.estimates for each in live.versions],
+            "outcomes": {
+                name: [dict(each) | each.estimates for each in found]
+                for name, found in live.outcomes.items()
+            },
             "logging": bool(log),
             "logging_problem": next(filter(None, [log and log.problem, *problems]), None),
             "logged_share": logged_share(workers),
@@ -56,9 +60,11 @@ def routes(store: Store, watcher: VersionWatcher, log: ImpressionLog | None) -> 
         """The joined log as JSON Lines that `ctrserve train` reads. It holds no scores."""
         from model_store.feedback.training_lines import training_lines
 
-        fields = watcher.served.active.schema.fields if watcher.served else []
+        served = watcher.served
+        fields = served.active.schema.fields if served else []
+        outcomes = served.active.schema.outcomes if served else []
         names = {fold_name(field.name) for field in fields}
-        lines = training_lines(store.paths, since, names, fields=fields)
+        lines = training_lines(store.paths, since, names, fields=fields, outcomes=outcomes)
         return StreamingResponse(lines, media_type="application/x-ndjson")
 
     return router

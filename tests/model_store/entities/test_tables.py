@@ -4,12 +4,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from model_store.common.errors import NotFound, UserError
-from model_store.entities.memory import Memory
 from model_store.entities.tables.edits import key_of, read_row
 from model_store.entities.tables.rows import json_values
 from model_store.recipe import Recipe
 from model_store.registry.store import Store
-from model_store.registry.tables import delete_row, update_rows
+from model_store.registry.tables import delete_row, read_memory, update_rows
 from training.data.memory.table_files import TableFile
 from training.table_upload import put_table
 
@@ -22,7 +21,7 @@ def store_with(folder, text, time=None, encoding="utf-8"):
     described = put_table(
         store, TableFile(str(folder / "table.csv"), "id"), time, Recipe(encoding=encoding), "a test"
     )
-    return store, Memory.read(store.paths.memory), described
+    return store, read_memory(store), described
 
 
 def price_at(table, name, moment):
@@ -55,7 +54,7 @@ def test_a_table_follows_its_changes_as_of_any_time(tmp_path_factory, steps):
             delete_row(memory, "id", name)
             expected[name] = {}
     memory.refresh()
-    for table in (memory.table("id"), Memory.read(store.paths.memory).table("id")):
+    for table in (memory.table("id"), read_memory(store).table("id")):
         assert table.size == sum(map(len, expected.values()))
         for name, rows in expected.items():
             for moment in range(5):
@@ -94,7 +93,7 @@ def test_tables_as_people_save_them(tmp_path, text, encoding):
 def test_a_bad_table_is_refused_by_its_cause(tmp_path, text, message):
     with pytest.raises(UserError, match=message):
         store_with(tmp_path, text)
-    assert not Memory.read(tmp_path / "store/memory").tables
+    assert not read_memory(Store(tmp_path / "store")).tables
 
 
 def test_a_date_of_publication_is_an_attribute_and_not_the_rows_time(tmp_path):

@@ -8,10 +8,9 @@ import pytest
 
 from benchmarks.common.days import synthetic_day
 from model_store.common.errors import Conflict, UserError
-from model_store.entities.memory import Memory
 from model_store.recipe import Recipe
 from model_store.registry.store import Store
-from model_store.registry.tables import remove_table, update_rows
+from model_store.registry.tables import read_memory, remove_table, update_rows
 from tests.helpers import (
     COUNTERS,
     SHOP,
@@ -237,7 +236,7 @@ def test_forgetting_reaches_a_renamed_column_and_what_only_that_row_had(tmp_path
         forget("userid=8")
     with pytest.raises(UserError, match="is what v1 predicts"):
         forget("Click=1")
-    recorded = {each.field for each in Memory.read(store.paths.memory).forgotten.values}
+    recorded = {each.field for each in read_memory(store).forgotten.values}
     assert not recorded & {"userid", "click"}
     later = write_json_lines(
         tmp_path / "later", [row | {"click": n % 5 // 4} for n, row in enumerate(rows[:500])]
@@ -257,7 +256,7 @@ def test_a_rollback_is_refused_onto_a_value_that_it_cannot_read(living_store, tm
         remove_table(living_store, "item_id", "a test")
     train(write_parquet(tmp_path / "day", LAST_DAY), root, "--model", "lr")
     ctrserve("activate", "v2", "--force", "--store", root)
-    memory = Memory.read(living_store.paths.memory)
+    memory = read_memory(living_store)
     update_rows(living_store, memory, "item_id", [{"item_id": "i1", "price": "dear"}])
     with pytest.raises(Conflict, match=r"row 'i1' of the table 'item_id'.* 'dear' is not a number"):
         ctrserve("rollback", "--store", root)

@@ -21,18 +21,18 @@ _EVIDENCE = 3
 def named_outcomes(log: Log, reading: Reading, schema: Schema) -> list[Outcome]:
     """A later log may lack one that its version has."""
     recipe, base = reading.recipe, reading.schema
-    windows = {fold_name(name): seconds for name, seconds in recipe.windows.items()}
     taken = {fold_name(name) for name in (schema.label, schema.impressions, recipe.weight) if name}
     outcomes = []
-    for name in dict.fromkeys(map(fold_name, recipe.also)):
+    named = dict.fromkeys(map(fold_name, recipe.also))
+    for name in named:
         known = base.outcome(name) if base else None
         outcome = known or Outcome(name=log.name(name, "a further outcome"))
         if name in taken:
             raise UserError(
                 f"{quoted(outcome.name)} is the label or a weight, so not an outcome too."
             )
-        outcomes.append(outcome.model_copy(update={"window": windows.pop(name, None)}))
-    if unknown := [name for name in windows if not (base and base.outcome(name))]:
+        outcomes.append(outcome.model_copy(update={"window": recipe.window_of(name)}))
+    if unknown := [name for name in recipe.windows if fold_name(name) not in named and not base]:
         raise UserError(
             f"{quoted(unknown[0])} has a window, but is no outcome; name it with --also."
         )

@@ -12,7 +12,7 @@ from model_store.features.cells.values import AS_NUMBER, LEFT_OUT, MISSING
 from model_store.features.schema import Schema
 from model_store.recipe import Recipe
 from model_store.registry.store import Store
-from model_store.registry.tables import require_memory_for
+from model_store.registry.tables import read_memory, require_memory_for
 from training.data.labelled import read_labelled
 from training.data.log import Log
 from training.data.memory.counting import counts_before, counts_reaching, start_of, walking_forward
@@ -55,7 +55,7 @@ def recaller_for_files(
 ) -> Recaller:
     """It walks forward from the store's counters or, for older rows, from the version's own."""
     require_memory_for(store, bundle)
-    memory, schema = Memory.read(store.paths.memory), schema_for_logs(bundle)
+    memory, schema = read_memory(store), schema_for_logs(bundle)
     if not schema.live:
         return Recaller(schema, memory.table)
     batches = read_batches(paths, Reading.for_version(bundle, described))
@@ -76,7 +76,7 @@ def supply_fields(
         return
     counts = None
     if schema.live:
-        candidates = _candidates(store, bundle, Memory.read(store.paths.memory))
+        candidates = _candidates(store, bundle, read_memory(store))
         counts = counts_before(log, schema, candidates)
     log.change(
         walking_forward(schema, tables, counts, log.map(lambda batch, _: batch), recipe, folder)

@@ -9,10 +9,15 @@ from model_store.entities.counters.feed import counters_of
 from model_store.entities.counters.overlap import span_of
 from model_store.entities.counters.stored import StoredCounters
 from model_store.entities.counters.values import Counts
-from model_store.entities.memory import Memory
 from model_store.registry.paths import counters_in
 from model_store.registry.store import Store
-from model_store.registry.tables import check_replacement, replace_table, serving_bundles
+from model_store.registry.tables import (
+    check_replacement,
+    memory_of,
+    read_memory,
+    replace_table,
+    serving_bundles,
+)
 from training.data.memory.table_files import StagedTable
 
 # Held while a value is forgotten, and while a version is published
@@ -36,7 +41,7 @@ def lineage_counts(store: Store, bundle: Bundle) -> Counts | None:
 
 def _is_other_outcome(store: Store, counts: Counts) -> bool:
     """Whether the store counts something else, which no serving version may then need."""
-    stored = Memory.read(store.paths.memory).counters.current
+    stored = read_memory(store).counters.current
     if not stored:
         return False
     before, now = stored.feed.live.label, counts.feed.live.label
@@ -60,7 +65,7 @@ def check_memory(store: Store, tables: list[StagedTable], counts: Counts | None)
 
 def note_on_gap(store: Store, counts: Counts | None) -> str | None:
     """The store keeps no events, so a new counter cannot catch up with its feed."""
-    stored = Memory.read(store.paths.memory).counters.current
+    stored = read_memory(store).counters.current
     if not (counts and stored and stored.is_fed):
         return None
     new = set(counts.feed.counters.values()) - set(stored.feed.counters.values())
@@ -79,5 +84,5 @@ def keep_memory(store: Store, tables: list[StagedTable], counts: Counts | None, 
         replace_table(store, staged.table, staged.folder, actor)
     if counts:
         needed = {each for bundle in store.bundles() for each in counters_of(bundle.schema)}
-        counters = Memory(store.paths.memory).counters
+        counters = memory_of(store).counters
         counters.adopt(counts, needed, anew=_is_other_outcome(store, counts))

@@ -1,0 +1,38 @@
+"""The synthetic shop with further outcomes: a sale needs a click, and a save does not."""
+
+import numpy as np
+
+from training.synthetic import shop
+
+DAY = 86_400
+
+
+def _chances(table, world, base, term):
+    """From the rows' own categories, with effects that the clicks do not share."""
+    logits = np.full(len(table), base)
+    for name in ("item_id", "category", "device"):
+        codes = np.array([int(value[1:]) for value in table[name].to_pylist()])
+        effects = np.random.default_rng([term, len(name)]).normal(0, 0.7, world.categories[name])
+        logits += effects[codes]
+    return 1 / (1 + np.exp(-logits))
+
+
+def market(rows, seed=0, shift=0.0, sale_base=-1.5):
+    """A log with `click`, `sale` and `save`, and each one's true probabilities."""
+    world = shop(shift)
+    table, clicks = world.sample(rows, seed)
+    random = np.random.default_rng([seed, 99])
+    given_click, saves = _chances(table, world, sale_base, 1), _chances(table, world, -3.0, 2)
+    sold = table["click"].to_numpy() * (random.random(rows) < given_click)
+    table = table.append_column("sale", [sold.astype(np.int8)])
+    table = table.append_column("save", [(random.random(rows) < saves).astype(np.int8)])
+    return table, {"click": clicks, "sale": clicks * given_click, "save": saves}
+
+
+def features_of(table):
+    return table.drop_columns(["click", "sale", "save"]).to_pylist()
+
+
+def on_day(table, day):
+    seconds = 1_700_006_400 + day * DAY + np.arange(len(table)) * DAY // len(table)
+    return table.append_column("timestamp", [seconds])

@@ -1,0 +1,209 @@
+"""Further outcomes: their towers, their labels, and their way through a retrain."""
+
+import csv
+import io
+
+import numpy as np
+import onnxruntime as ort
+import pyarrow as pa
+import pytest
+
+from harness.market import DAY, features_of, market, on_day
+from model_store.common.errors import Conflict, UserError
+from model_store.features.requests.json import encode_records
+from model_store.registry.rollout import Rollout
+from model_store.registry.store import Store
+from model_store.scoring.bound_graph import BoundGraph
+from model_store.scoring.scorer import Scorer
+from tests.helpers import ctrserve, evaluate, run_here, train, write_parquet
+from training.common.metrics import auc
+from training.common.outcomes import Outcomes
+
+NEXT, TRUTH = market(8000, seed=50)
+ALSO = "--also", "sale", "--also", "save"
+
+
+def scores_of(bundle, table=NEXT):
+    scorer = Scorer(bundle)
+    records = [row | {"timestamp": None} for row in features_of(table)]
+    return scorer.score_all(encode_records(scorer.encoder, records))
+
+
+def assert_near_the_truth(bundle, auc_gap=0.04, level=0.12):
+    click, *further = scores_of(bundle)
+    assert (further[0] <= click).all()
+    for name, scores in zip(("sale", "save"), further, strict=True):
+        happened = Outcomes(TRUTH[name], np.ones(len(scores)))
+        assert auc(scores, happened) > auc(TRUTH[name], happened) - auc_gap
+        assert scores.mean() == pytest.approx(TRUTH[name].mean(), rel=level)
+
+
+def replaced(table, name, values):
+    return table.set_column(table.column_names.index(name), name, [values])
+
+
+def test_each_outcome_is_learned_and_the_click_model_is_as_without_them(market_store, tmp_path):
+    bundle = market_store.bundle()
+    assert [(each.name, each.after_click) for each in bundle.schema.outcomes] == [
+        ("sale", True),
+        ("save", False),
+    ]
+    assert_near_the_truth(bundle, auc_gap=0.06)
+    log = write_parquet(tmp_path / "log.parquet", market(30_000)[0])
+    train(log, market_store.root, "--model", "fm", "--ignore", "sale", "--ignore", "save")
+    np.testing.assert_allclose(
+        scores_of(market_store.bundle("v2"))[0], scores_of(bundle)[0], rtol=1e-5
+    )
+    with pytest.raises(Conflict, match="no longer predicts 'sale'"):
+        Rollout(market_store, "test").activate("v2")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {
+            "model": "dcn",
+            "network": {"hidden": [32], "layers": 1},
+            "fit": {"adapt": True, "epochs": 2},
+        },
+        {"precision": "int8"},
+        {"model": "fnn", "network": {"rbm_steps": 5}},
+    ],
+    ids=["taught", "int8", "fnn"],
+)
+def test_any_backbone_has_towers(tmp_path, settings):
+    log = write_parquet(tmp_path / "log.parquet", market(5000)[0])
+    result = train(log, tmp_path / "store", *ALSO, **settings)
+    assert result["metrics"]["valid"]["outcomes"].keys() == {"sale", "save"}
+    assert_near_the_truth(Store(tmp_path / "store").bundle(), auc_gap=0.2, level=0.25)
+
+
+def test_score_evaluate_and_export_give_every_outcome(market_store, tmp_path):
+    bundle, log = market_store.bundle(), write_parquet(tmp_path / "next.parquet", NEXT)
+    wanted = scores_of(bundle)
+    names = ["probability", "probability_sale", "probability_save"]
+    text = ctrserve("score", log, "--store", market_store.root, "--keep", "sale").stdout
+    rows = list(csv.DictReader(io.StringIO(text)))
+    np.testing.assert_allclose([[float(row[name]) for row in rows] for name in names], wanted)
+    figures = evaluate(log, market_store.root)["outcomes"]["sale"]
+    assert figures["predicted_over_observed"] == pytest.approx(
+        wanted[1].sum() / NEXT["sale"].to_numpy().sum()
+    )
+
+    ctrserve("export", "--store", market_store.root, "-o", tmp_path / "model.onnx")
+    scorer = Scorer(bundle)
+    ids, weights, _ = encode_records(scorer.encoder, features_of(NEXT[:50]))
+    found = ort.InferenceSession(tmp_path / "model.onnx").run(
+        names, {"ids": ids, "weights": weights}
+    )
+    np.testing.assert_allclose(found, wanted[:, :50], rtol=1e-4)
+    graph = (bundle.path / "model-lookup.onnx").read_bytes()
+    assert BoundGraph(graph, scorer.table, ids.shape[1], "cpu", (64,))(ids, weights).shape == (
+        50,
+        3,
+    )
+
+
+def test_an_outcome_may_be_written_as_people_write_it(tmp_path):
+    table = market(3000)[0]
+    sold, clicked = (table[name].to_numpy() == 1 for name in ("sale", "click"))
+    spellings = {
+        "clean": table["sale"],
+        "blank for none": pa.array(np.where(sold, "yes", "")),
+        "only for clicks": pa.array(np.where(clicked, sold.astype(int).astype(str), "")),
+        "its time": pa.array(np.where(sold, "2025-03-01 10:00:00", "")),
+    }
+    figures = []
+    for at, column in enumerate(spellings.values()):
+        log = write_parquet(
+            tmp_path / f"{at}.parquet",
+            table.drop_columns(["sale", "save"]).append_column("Sale", column),
+        )
+        figures.append(train(log, tmp_path / "store", "--model", "lr", "--also", "sale")["metrics"])
+    assert all(each == figures[0] for each in figures)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--also", "sales"], "no column 'sales'.*nearest is 'sale'"),
+        (["--also", "click"], "is the label"),
+        (["--also", "price"], "column 'price' has the value"),
+        (["--also", "sale", "--window", "save=5"], "has a window, but is no outcome"),
+        (["--also", "sale", "--window", "sale=soon"], "windows.sale"),
+        (["--also", "sale", "--window", f"sale={2 * DAY}"], "Too few rows have 'sale'"),
+        ([], "predict it with --also"),
+    ],
+)
+def test_outcomes_that_cannot_be_are_refused(tmp_path, arguments, message):
+    log = write_parquet(tmp_path / "log.parquet", on_day(market(3000)[0], 0))
+    with pytest.raises(UserError, match=message):
+        train(log, tmp_path / "store", "--model", "lr", *arguments)
+
+
+def exported_on(days, last):
+    """The days up to `last`, in which a sale shows only once it is a day old."""
+    table = pa.concat_tables(days[: last + 1])
+    seconds = table["timestamp"].to_numpy()
+    return replaced(table, "sale", table["sale"].to_numpy() * (seconds < seconds.max() - DAY))
+
+
+def test_open_windows_are_no_negatives_and_are_learned_once_they_close(tmp_path):
+    days = [on_day(market(8000, seed=day)[0], day) for day in range(5)]
+    store, log = Store(tmp_path / "store"), tmp_path / "log.parquet"
+    write_parquet(log, exported_on(days, 2))
+    train(
+        log,
+        store.root,
+        "--model",
+        "fm",
+        *ALSO,
+        "--window",
+        f"sale={DAY}",
+        "--ignore",
+        "timestamp",
+        time="timestamp",
+    )
+    assert_near_the_truth(store.bundle(), auc_gap=0.08)
+    for last in (3, 4):
+        job = run_here(store, write_parquet(log, exported_on(days, last)))
+        lineage = store.bundle(job.version).manifest.lineage
+        assert lineage.seen_until - lineage.outcomes_seen_until["sale"] == pytest.approx(
+            DAY, rel=0.05
+        )
+        assert job.gate.outcomes["sale"].figures["new"]["rows"] > 50
+        assert_near_the_truth(store.bundle(job.version), auc_gap=0.08)
+
+
+def test_a_broken_or_absent_outcome_costs_only_its_own_rows(market_store, tmp_path):
+    day, absent = market(20_000, seed=1)[0], market(20_000, seed=2)[0].drop_columns("sale")
+    halved = replaced(day, "sale", day["sale"].to_numpy() * (np.arange(len(day)) % 2))
+    before = scores_of(market_store.bundle())
+    for name, table in (("halved", halved), ("absent", absent)):
+        job = run_here(market_store, write_parquet(tmp_path / f"{name}.parquet", table))
+        assert job.activated
+        assert ("new rows of 'sale' are left out" in job.reason) == (name == "halved")
+        assert "nothing new" in job.gate.outcomes["sale"].reason
+        after = scores_of(market_store.bundle())
+        shares = [each[1] / each[0] for each in (before, after)]
+        assert shares[1].mean() == pytest.approx(shares[0].mean(), rel=0.05)
+        assert np.corrcoef(shares)[0, 1] > 0.95
+
+
+def test_an_outcome_that_is_worse_holds_a_version_whose_clicks_are_fine(market_store, tmp_path):
+    table = market(30_000)[0]
+    shuffled = replaced(table, "save", np.random.default_rng(0).permutation(table["save"]))
+    train(
+        write_parquet(tmp_path / "log.parquet", shuffled),
+        tmp_path / "other",
+        "--model",
+        "fm",
+        *ALSO,
+    )
+    gate = write_parquet(tmp_path / "next.parquet", NEXT)
+    done = ctrserve(
+        "promote", "v1", "--from", tmp_path / "other", "--gate", gate, "--store", market_store.root
+    )
+    assert "Worse for 'save'" in done.stdout
+    assert "For the clicks it is better" in done.stdout
+    assert market_store.state().serving.active == "v1"
