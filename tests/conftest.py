@@ -9,7 +9,6 @@ import pytest
 from hypothesis import settings
 
 from harness import traffic
-from harness.market import market
 from harness.server import Server
 from model_store.registry.store import Store
 from tests.helpers import (
@@ -22,6 +21,7 @@ from tests.helpers import (
     write_parquet,
 )
 from training.synthetic import shop
+from training.synthetic.market import market
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")

@@ -42,7 +42,7 @@ def arguments(description, parts=None, **more):
             if default is Path
             else {"type": type(default), "default": default}
         )
-        parser.add_argument(f"--{name}", **kind)
+        parser.add_argument(f"--{name.replace('_', '-')}", **kind)
     parsed = parser.parse_args()
     parsed.work = parsed.work.absolute()
     parsed.work.mkdir(exist_ok=True)

@@ -86,6 +86,7 @@ def worker(starter: bool, **given: Any) -> None:
     type=click.Path(file_okay=False, path_type=Path),
     help="Only write a synthetic log with times, and its tables, into this folder",
 )
+@click.option("--sales", is_flag=True, help="Give --write-log the outcomes `sale` and `save`")
 @click.option(
     "--rows", type=click.IntRange(1), default=30_000, show_default=True, help="Rows to write"
 )
@@ -98,17 +99,24 @@ def demo(
     /,
     write_log: Path | None,
     write_shop: Path | None,
+    sales: bool,
     rows: int,
     seed: int,
     **given: Any,
 ) -> None:
     """Train on a synthetic log in a store of its own, and serve it."""
     if write_log:
+        from pyarrow.csv import write_csv
+
         from training.synthetic import shop
+        from training.synthetic.market import market
 
         if write_log.exists():
             raise UserError(f"{write_log} exists; choose another file.")
-        shop().write_csv(write_log, rows, seed)
+        if sales:
+            write_csv(market(rows, seed)[0], write_log)
+        else:
+            shop().write_csv(write_log, rows, seed)
         return
     from training.synthetic.living_shop import shop_until_now
 

@@ -15,11 +15,11 @@ from click.testing import CliRunner
 
 from ctrserve import AsyncClient, Client, ServiceError
 from ctrserve.cli import commands
-from harness.market import features_of, market
 from harness.processes import wait_for
 from harness.server import TOKEN, Server
 from model_store.common.errors import UserError
 from tests.helpers import LOGGING, exported, write_parquet
+from training.synthetic.market import features_of, market
 
 KEYS = {"admin_token": TOKEN, "feedback_key": "key", "trust_env": False}
 

@@ -8,7 +8,6 @@ import onnxruntime as ort
 import pyarrow as pa
 import pytest
 
-from harness.market import DAY, features_of, market, on_day
 from model_store.common.errors import Conflict, UserError
 from model_store.features.requests.json import encode_records
 from model_store.registry.rollout import Rollout
@@ -18,7 +17,9 @@ from model_store.scoring.scorer import Scorer
 from tests.helpers import ctrserve, evaluate, run_here, train, write_parquet
 from training.common.metrics import auc
 from training.common.outcomes import Outcomes
+from training.synthetic.market import features_of, market
 
+DAY = 86_400
 NEXT, TRUTH = market(8000, seed=50)
 ALSO = "--also", "sale", "--also", "save"
 
@@ -36,6 +37,11 @@ def assert_near_the_truth(bundle, auc_gap=0.04, level=0.12):
         happened = Outcomes(TRUTH[name], np.ones(len(scores)))
         assert auc(scores, happened) > auc(TRUTH[name], happened) - auc_gap
         assert scores.mean() == pytest.approx(TRUTH[name].mean(), rel=level)
+
+
+def on_day(table, day):
+    seconds = 1_700_006_400 + day * DAY + np.arange(len(table)) * DAY // len(table)
+    return table.append_column("timestamp", [seconds])
 
 
 def replaced(table, name, values):

@@ -7,10 +7,10 @@ import pyarrow as pa
 import pytest
 
 from harness import traffic
-from harness.market import features_of, market
 from harness.processes import wait_for
 from harness.server import Server
 from tests.helpers import LOGGING, exported, feedback, send_feedback, train, write_parquet
+from training.synthetic.market import features_of, market
 
 RECORDS = features_of(market(300, seed=5)[0])
 

@@ -10,10 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from harness import traffic
-from harness.market import features_of, market
 from harness.server import TOKEN, Server
 from model_store.common.errors import UserError
 from model_store.features.requests.formula import parse_formula
+from training.synthetic.market import features_of, market
 
 ARROW = {"content-type": "application/vnd.apache.arrow.stream"}
 RECORDS = [row | {"bid": at % 7 / 2} for at, row in enumerate(features_of(market(300, seed=5)[0]))]
@@ -118,6 +118,8 @@ def test_stored_factors_follow_their_table_and_a_users_need_a_key(living_store):
             return server.client.post("/predict", json=body, headers=headers)
 
         assert "needs 'price'" in post([{"item_id": "unknown"}], "price").json()["error"]
+        server.admin.put(
+            "/tables/user_id", content="user_id,country,age\nu1,c1,40\n"
+        ).raise_for_status()
         assert post(records, "age").status_code == 401
-        age = float(server.admin.get("/tables/user_id/u1").json()["age"])
-        assert post(records, "age", authorization=f"Bearer {TOKEN}").json()["values"] == [age] * 3
+        assert post(records, "age", authorization=f"Bearer {TOKEN}").json()["values"] == [40] * 3

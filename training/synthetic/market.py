@@ -1,23 +1,27 @@
 """The synthetic shop with further outcomes: a sale needs a click, and a save does not."""
 
+from typing import Any
+
 import numpy as np
+import pyarrow as pa
 
-from training.synthetic import shop
+from model_store.common.compiled import Doubles
+from training.synthetic import World, shop
 
-DAY = 86_400
 
-
-def _chances(table, world, base, term):
+def _chances(table: pa.Table, world: World, base: float, term: int) -> Doubles:
     """From the rows' own categories, with effects that the clicks do not share."""
     logits = np.full(len(table), base)
     for name in ("item_id", "category", "device"):
         codes = np.array([int(value[1:]) for value in table[name].to_pylist()])
         effects = np.random.default_rng([term, len(name)]).normal(0, 0.7, world.categories[name])
         logits += effects[codes]
-    return 1 / (1 + np.exp(-logits))
+    return np.asarray(1 / (1 + np.exp(-logits)))
 
 
-def market(rows, seed=0, shift=0.0, sale_base=-1.5):
+def market(
+    rows: int, seed: int = 0, shift: float = 0.0, sale_base: float = -1.5
+) -> tuple[pa.Table, dict[str, Doubles]]:
     """A log with `click`, `sale` and `save`, and each one's true probabilities."""
     world = shop(shift)
     table, clicks = world.sample(rows, seed)
@@ -29,10 +33,5 @@ def market(rows, seed=0, shift=0.0, sale_base=-1.5):
     return table, {"click": clicks, "sale": clicks * given_click, "save": saves}
 
 
-def features_of(table):
-    return table.drop_columns(["click", "sale", "save"]).to_pylist()
-
-
-def on_day(table, day):
-    seconds = 1_700_006_400 + day * DAY + np.arange(len(table)) * DAY // len(table)
-    return table.append_column("timestamp", [seconds])
+def features_of(table: pa.Table) -> list[dict[str, Any]]:
+    return list(table.drop_columns(["click", "sale", "save"]).to_pylist())
