@@ -12,7 +12,7 @@ from harness.server import TOKEN, Server
 from harness.soak import Soak
 from model_store.feedback.events import Event
 from model_store.feedback.joined import read_joined
-from model_store.feedback.request_ids import read_request_id
+from model_store.feedback.request_ids import request_time
 from model_store.feedback.requests_log import read_streams
 from model_store.registry.paths import created
 from model_store.registry.store import Store
@@ -87,7 +87,7 @@ def show_everything(store):
             events = [
                 Event(each, list(range(len(s))), [0]) for each, s in zip(ids, scores, strict=True)
             ]
-            path = store.paths.feedback_file(read_request_id(ids[0]).time, "benchmark")
+            path = store.paths.feedback_file(request_time(ids[0]), "benchmark")
             with (created(path.parent) / path.name).open("ab") as file:
                 file.write(msgspec.json.Encoder().encode_lines(events))
 

@@ -50,12 +50,12 @@ def test_each_event_is_told_what_becomes_of_it(store, records):
             assert words in reply.json()["error"]
         assert not list(store.paths.feedback.rglob("*.jsonl"))
 
-        request = read_request_id(request_id)
+        request = read_request_id(request_id, None)
         ids = [
             request_id,
             unlogged.predict(records[:3])["request_id"],
-            make_request_id(request.tick, "0" * 8, True, 3),  # Its worker died at once.
-            make_request_id(request.tick // 2, request.writer, True, 3),
+            make_request_id(request.tick, "0" * 8, True, 3, None),  # Its worker died at once.
+            make_request_id(request.tick // 2, request.writer, True, 3, None),
         ]
         receipt = feedback(server, events=[{"request_id": each, "shown": [0]} for each in ids])
         assert receipt == {"accepted": 1, "not_logged": 1, "lost": 1, "late": 1}
@@ -66,9 +66,9 @@ def test_each_event_is_told_what_becomes_of_it(store, records):
 
 def test_feedback_waits_for_its_request_to_reach_the_disk(store, records):
     with Server(store.root, **LOGGING) as server, Server(store.root, **LOGGING) as other:
-        latest = read_request_id(other.predict(records[:1])["request_id"])
+        latest = read_request_id(other.predict(records[:1])["request_id"], None)
         other.process.send_signal(signal.SIGSTOP)
-        unwritten = make_request_id(latest.tick + 10**7, latest.writer, True, 1)
+        unwritten = make_request_id(latest.tick + 10**7, latest.writer, True, 1, None)
         assert send_feedback(server, request_id=unwritten, shown=[0]).status_code == 503
         other.kill()
         assert feedback(server, request_id=unwritten, shown=[0])["lost"] == 1
@@ -91,7 +91,9 @@ def test_traffic_past_the_budget_is_sampled_and_history_stays(store, records):
         assert live["versions"][0]["logloss"] is None
 
         def is_sampling():
-            logged = [read_request_id(server.predict(records)["request_id"]) for _ in range(50)]
+            logged = [
+                read_request_id(server.predict(records)["request_id"], None) for _ in range(50)
+            ]
             return 0 < sum(request.is_logged for request in logged) < 50
 
         wait_for(is_sampling)
@@ -151,7 +153,7 @@ def test_live_accuracy_and_retraining_use_where_a_record_was_shown(tmp_path):
             assert feedback(server, **event, fields={"position": [None] * 6000})["accepted"]
         join_closed(store, LATER)
         job = Jobs(store).submit(RetrainRequest(feedback=True, activate=False))
-        return measure_accuracy(store.paths, 0), run_queued(store, job, None)
+        return measure_accuracy(store, time.time(), 1e9), run_queued(store, job, None)
 
     store = Store(tmp_path / "store")
     log = write_json_lines(tmp_path / "log.jsonl", shown(0))

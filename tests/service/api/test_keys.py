@@ -53,7 +53,7 @@ def test_every_admin_route_refuses_a_missing_or_wrong_token(server):
         for header in ("", "Bearer", "Bearer wrong", f"Basic {TOKEN}", TOKEN):
             reply = server.client.request(
                 method,
-                path.format(version="v2", job_id="x", key="k", id="1"),
+                path.format(version="v2", job_id="x", key="k", id="1", name="n"),
                 content=b"{",
                 headers={"Authorization": header},
             )

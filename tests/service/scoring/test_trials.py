@@ -67,7 +67,17 @@ def test_a_shadow_is_shed_while_requests_wait():
         for _ in range(2000):
             trials.add(
                 Scored(
-                    "id", 0, "", False, "v1", "active", np.ones(1), JsonPayload(b"{}"), None, ()
+                    "id",
+                    0,
+                    "",
+                    False,
+                    "v1",
+                    "active",
+                    np.ones(1),
+                    JsonPayload(b"{}"),
+                    None,
+                    (),
+                    None,
                 ),
                 None,
                 "shadow",
