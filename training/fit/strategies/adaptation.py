@@ -21,11 +21,12 @@ from training.models.click_model import ClickModel
 _WORK_FOR_TEACHERS = 1e8
 _MAX_ROUNDS = 4
 _LARGEST_SEARCHED_EPOCH = 4e7
+_LARGEST_TAUGHT_EPOCH = 1.6e8
 _SEARCHED = ("learning_rate", "embedding_penalty", "network_penalty", "forgetting")
 _LARGEST_REFITTED_ROWS = 500_000
 # Trees make much more of counters than a network does alone, so larger logs are taught too.
 _TAUGHT_ROWS_WITH_COUNTERS = 400_000
-_SEARCHED_ROWS_WITH_COUNTERS = 50_000
+_SEARCHED_ROWS_WHEN_QUICK = 50_000
 # The models that search or pre-train before the main fit.
 _FIRST_STAGES = {
     "autofm": search_interactions,
@@ -171,7 +172,7 @@ def _family_of_trees(fitter: Fitter) -> Family:
 
 
 def _quick_ensemble(fitter: Fitter, learns_validation: bool) -> Ensemble:
-    networks = fit_quick_teachers(fitter, small=fitter.train.size < _SEARCHED_ROWS_WITH_COUNTERS)
+    networks = fit_quick_teachers(fitter, small=fitter.train.size < _SEARCHED_ROWS_WHEN_QUICK)
     ensemble = Ensemble([*map(family_of, networks), _family_of_trees(fitter)], fitter.valid)
     if learns_validation:
         ensemble.add_rounds(join_rows([*fitter.train, fitter.valid]), 1, fitter.seed)
@@ -203,10 +204,8 @@ def quick_teacher(fitter: Fitter, own_validation: bool) -> tuple[Teacher, Teache
     return ByFeed(counted, teacher_without_counters(fitter, own_validation), schema), counted
 
 
-def _taught_with_counters(
-    architecture: Architecture, fitter: Fitter, own_validation: bool
-) -> Fitted:
-    teacher, counted = quick_teacher(fitter, own_validation)
+def _taught_quickly(architecture: Architecture, fitter: Fitter, own_validation: bool) -> Fitted:
+    teacher, stand_in = quick_teacher(fitter, own_validation)
     fitter = replace(fitter, uncounted_share=0)
     candidates = candidate_fitters(architecture, fitter, is_small(architecture, fitter))
     level, served = next(iter(candidates.items()))
@@ -214,7 +213,7 @@ def _taught_with_counters(
     rows = join_rows([*fitter.train, fitter.valid] if own_validation else fitter.train)
 
     distil(teacher, student, rows, served, mixed_per_row=2, epochs=2)
-    return Fitted(student, student, level, counted if own_validation else None)
+    return Fitted(student, student, level, stand_in if own_validation else None)
 
 
 def _taught(architecture: Architecture, fitter: Fitter, own_validation: bool) -> Fitted:
@@ -240,14 +239,15 @@ def is_taught(architecture: Architecture, fitter: Fitter) -> bool:
     is_deep = BACKBONES[architecture.model].normalised
     rows = max(fitter.train.size, fitter.lineage_rows)
     has_counters = bool(fitter.layout.schema.live) and rows <= _TAUGHT_ROWS_WITH_COUNTERS
-    return fitter.settings.adapt and is_deep and (has_counters or is_small(architecture, fitter))
+    is_modest = rows * _inputs(architecture, fitter) <= _LARGEST_TAUGHT_EPOCH
+    return fitter.settings.adapt and is_deep and (has_counters or is_modest)
 
 
 def fit_adaptively(architecture: Architecture, fitter: Fitter, own_validation: bool) -> Fitted:
     """With `own_validation`, the validation rows came out of the log and are learned from last."""
     if is_taught(architecture, fitter):
-        teach = _taught_with_counters if fitter.layout.schema.live else _taught
-        return teach(architecture, fitter, own_validation)
+        is_thorough = is_small(architecture, fitter) and not fitter.layout.schema.live
+        return (_taught if is_thorough else _taught_quickly)(architecture, fitter, own_validation)
     best = _search(architecture, fitter, is_small(architecture, fitter))
     learns_validation = fitter.settings.adapt and own_validation
     return Fitted(_refit(best) if learns_validation else best.model, best.model, best.level)

@@ -7,6 +7,7 @@ from training.data.rows import Rows, join_rows, magnitudes_of
 from training.fit.loop import Fitter
 
 _MAX_CATEGORIES = 64
+_MOST_ROWS = 400_000
 
 
 def _by_outcome(inputs: np.ndarray, rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -26,7 +27,8 @@ class Trees:
         from sklearn.ensemble import HistGradientBoostingClassifier  # Large logs never need it.
 
         self._schema = fitter.layout.schema
-        train = join_rows(fitter.train) if self._schema.live else fitter.train.sample()
+        train = join_rows(fitter.train)
+        train = train.take(slice(None, None, train.size // _MOST_ROWS + 1))
         # Of a field with no order, the commonest rows get a code each and the others share one.
         self._codes = {
             slot: _commonest(train.ids[:, slot])

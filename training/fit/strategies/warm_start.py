@@ -113,7 +113,8 @@ def _teach(parent: ClickModel, fitter: Fitter, cold: Fitter, level: str) -> Clic
     """The parent joins a few quick teachers. It carries what the earlier ensembles knew."""
     fitter, cold = (replace(each, uncounted_share=0) for each in (fitter, cold))
     _recentre(parent, fitter.train.sample(_CENTRING_ROWS))
-    teachers: list[Teacher] = [found.model for found in fit_quick_teachers(cold, level)]
+    networks = fit_quick_teachers(cold, level, is_small(parent.architecture, cold))
+    teachers: list[Teacher] = [found.model for found in networks]
     teachers += [Trees(fitter), parent]
     if fitter.train.size < _SHARE_FOR_TEACHERS * fitter.lineage_rows:
         teachers.append(_continued(parent, fitter))
