@@ -2,11 +2,11 @@
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from model_store.common.compiled import DoubleMatrix
 from model_store.common.errors import Overloaded
 from model_store.common.failures import Failures
 from model_store.features.requests.payload import Decoded, Payload
@@ -14,7 +14,7 @@ from model_store.feedback.request_ids import make_request_id
 from model_store.feedback.roles import ScoreRole
 from service.scoring.batcher import Batcher
 from service.scoring.loaded_version import LoadedVersion, Scores, join_scores
-from service.scoring.ranking import Ranker, Ranking
+from service.scoring.ranking import Ranking
 from service.scoring.served_versions import ServedVersions
 from service.scoring.slices import decode, slices_of
 from service.scoring.trials import Trials
@@ -109,14 +109,6 @@ class Engine:
             self._heavy_records -= request.size
         return join_scores(pieces)
 
-    async def _factors(
-        self, ranker: Ranker, payload: Payload, request: Decoded, is_trusted: bool
-    ) -> DoubleMatrix:
-        arguments = payload, self.settings.max_records, is_trusted
-        if request.is_light:
-            return ranker.read_factors(*arguments)
-        return await aside(ranker.read_factors, *arguments)
-
     async def score(
         self,
         payload: Payload,
@@ -131,17 +123,17 @@ class Engine:
         else:
             version, role = served.active, "active"
             request = await self._decode(payload, version)
-        ranker = values = None
+        factors = None
         if (formula := asked.rank_by if request.rank_by is None else request.rank_by) is not None:
-            ranker = version.ranker(formula)
-            factors = await self._factors(ranker, payload, request, is_trusted())
+            limit = self.settings.max_records
+            read = partial(version.ranker.read_factors, formula, payload, limit, is_trusted())
+            factors = read() if request.is_light and payload.is_quick else await aside(read)
         if request.is_light and request.size:
             (part,) = request.parts
             probabilities, recalled, outcomes = await self._batcher.score(version, role, part)
         else:
             probabilities, recalled, outcomes = await self._score_heavy(version, role, request)
-        if ranker:
-            values = ranker.values(factors, probabilities, outcomes)
+        values = version.ranker.values(factors, probabilities, outcomes) if factors else None
 
         tick = self._ticks.next()
         writer, log = self._ticks.writer, self._log
@@ -169,4 +161,4 @@ class Engine:
         if top_k := request.top_k or asked.top_k:
             order = np.argsort(-(probabilities if values is None else values), kind="stable")
             return scored, Ranking(values, order[:top_k])
-        return scored, Ranking(values, None) if ranker else None
+        return scored, Ranking(values, None) if factors else None

@@ -1,7 +1,7 @@
 """A version in a worker's memory: scores batches, and counts what it sees."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache, lru_cache, partial
+from functools import cache
 from time import perf_counter
 from typing import NamedTuple, Protocol, cast
 
@@ -90,7 +90,7 @@ class LoadedVersion:
         self.drift = DriftCounts(scorer)
         self.recall = Recall(scorer.encoder, memory) if self.layouts.latest.recalls else None
         self.reads_redis = bool(tiers and tiers.reads_redis)
-        self.ranker = lru_cache(maxsize=64)(partial(Ranker, scorer.bundle, memory))
+        self.ranker = Ranker(scorer.bundle, memory)
         self._tiers = tiers
         self._tally = tally
         self._by_field = tally.fields(tuple(field.name for field in self.schema.fields))

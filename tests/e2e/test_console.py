@@ -64,4 +64,10 @@ def test_from_upload_to_rollback(tmp_path):
         expect(page.get_by_role("status")).to_have_text("v1 is active.")
         assert server.predict([record])["version"] == "v1"
         assert page.locator("img, b").count() == 0
+
+        server.admin.put("/endpoints/search").raise_for_status()
+        page.get_by_label("Endpoint").select_option("search")
+        expect(page.locator("#status")).to_have_text("Not ready")
+        page.get_by_label("Endpoint").select_option("ctr")
+        expect(page.locator("#status")).to_have_text("Serving")
         assert (problems, hosts) == ([], {f"127.0.0.1:{server.port}"})

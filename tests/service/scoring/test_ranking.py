@@ -60,6 +60,12 @@ def test_anything_else_is_refused(text):
         parse_formula(text)
 
 
+@given(st.text("bidclk ck+-*.`e019_\n\u0661\u00b2", max_size=12) | st.text(max_size=8))
+def test_no_formula_is_the_servers_fault(server, formula):
+    body = {"records": RECORDS[:2], "rank_by": formula}
+    assert server.client.post("/predict", json=body).status_code in (200, 422)
+
+
 @pytest.mark.parametrize("size", [5, 300])
 def test_values_and_positions_in_every_form(server, size):
     records, formula = RECORDS[:size], "Bid * click + `max boost` * sale - 0.01"
