@@ -1,5 +1,5 @@
 # Targets: serve (the default; CPU, no PyTorch), serve-cuda and train.
-ARG BASE=python:3.11-slim-bookworm
+ARG BASE=python:3.14-slim-bookworm
 
 FROM ${BASE} AS packages
 ARG PIP_OPTIONS=""

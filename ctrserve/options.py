@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import wraps
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any, Literal, TypeVar, cast, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 import click
 from pydantic import BaseModel, ValidationError
@@ -14,17 +14,18 @@ from model_store.common.errors import UserError, describe_invalid
 from model_store.registry.endpoints import create_endpoint, find_endpoint, open_endpoint
 from model_store.registry.store import Store
 
-Command = TypeVar("Command", bound=Callable[..., Any])
-Settings = TypeVar("Settings", bound=BaseModel)
 PREFIX = "CTRSERVE_"
 
+type Command = Callable[..., Any]
+type Decorator = Callable[[Command], Command]
 
-def option(name: str, *others: str, **keywords: Any) -> Callable[[Command], Command]:
+
+def option(name: str, *others: str, **keywords: Any) -> Decorator:
     variable = PREFIX + name.split("/")[0].lstrip("-").replace("-", "_").upper()
     return click.option(name, *others, envvar=variable, show_default=True, **keywords)
 
 
-def together(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
+def together(*decorators: Decorator) -> Decorator:
     def decorate(command: Command) -> Command:
         for decorator in reversed(decorators):
             command = decorator(command)
@@ -33,7 +34,7 @@ def together(*decorators: Callable[[Any], Any]) -> Callable[[Command], Command]:
     return decorate
 
 
-def options_from(kind: type[BaseModel]) -> Callable[[Command], Command]:
+def options_from(kind: type[BaseModel]) -> Decorator:
     """An option for each field of the settings, which `validated` then checks."""
     options = []
     for name, field in kind.model_fields.items():
@@ -53,7 +54,7 @@ def options_from(kind: type[BaseModel]) -> Callable[[Command], Command]:
     return together(*options)
 
 
-def validated(kind: type[Settings], values: dict[str, Any]) -> Settings:
+def validated[Settings: BaseModel](kind: type[Settings], values: dict[str, Any]) -> Settings:
     try:
         return kind.model_validate(values)
     except ValidationError as error:
@@ -85,7 +86,7 @@ store_option = option(
 )
 
 
-def endpoint_options(*, creates: bool = False) -> Callable[[Command], Command]:
+def endpoint_options(*, creates: bool = False) -> Decorator:
     """--store and --endpoint. The command gets the store as that endpoint sees it."""
 
     def decorate(command: Command) -> Command:
@@ -96,7 +97,7 @@ def endpoint_options(*, creates: bool = False) -> Callable[[Command], Command]:
                 click.echo(f"Created the endpoint {endpoint!r}.", err=True)
             return command(store=open_endpoint(store, endpoint), **given)
 
-        return store_option(endpoint_option(cast(Command, run)))
+        return store_option(endpoint_option(run))
 
     return decorate
 

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
-from typing import Any, TypeVar
+from typing import Any
 
 from model_store.common.errors import Overloaded
 
@@ -13,14 +13,12 @@ LONGEST_WAIT_SECONDS = 10.0
 # A second thread lets one slow request be passed. More would only take memory and the GIL.
 _THREADS = ThreadPoolExecutor(2, "side")
 
-Result = TypeVar("Result")
-
 
 def expired() -> Overloaded:
     return Overloaded(f"The request waited over {LONGEST_WAIT_SECONDS:.0f} s; try again shortly.")
 
 
-async def aside(function: Callable[..., Result], *arguments: Any) -> Result:
+async def aside[Result](function: Callable[..., Result], *arguments: Any) -> Result:
     deadline = perf_counter() + LONGEST_WAIT_SECONDS
 
     def run() -> Result:

@@ -108,7 +108,7 @@ def inspect_version(bundle: Bundle, names: dict[str, str]) -> Inspection:
     schema, manifest = bundle.schema, bundle.manifest
     owners = read_vocabulary(bundle.path / file_names.VOCABULARY)["field"].to_numpy()
     values = np.bincount(owners, minlength=len(schema.fields)).tolist()
-    fields = [
+    fields: list[dict[str, Any]] = [
         {
             "name": field.name,
             "type": field.type,

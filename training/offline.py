@@ -86,7 +86,7 @@ def _write(tables: Iterator[pa.Table], output: Path | None) -> None:
 def _tally(schema: Schema, batch: Batch, status: ByteMatrix) -> IntMatrix:
     """For each field, its rows: in all, unseen, missing and cut."""
     cut = [
-        (field.item_counts(batch.cells([field.name])) > field.length).sum()
+        int((field.item_counts(batch.cells([field.name])) > field.length).sum())
         if isinstance(field, ListField)
         else 0
         for field in schema.fields

@@ -5,7 +5,7 @@ import random
 from collections.abc import AsyncIterator, Callable, Generator, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import httpx
 
@@ -16,8 +16,6 @@ _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.1, 5.0
 # After these, nothing has reached the service.
 _NOT_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
 _PASSING_STATUSES = (502, 503, 504)
-
-Result = TypeVar("Result")
 
 
 @dataclass
@@ -58,7 +56,7 @@ class Call:
 
 
 # An operation yields calls and pauses in seconds. It gets back each call's reply, or its failure.
-Steps = Generator[Call | float, Any, Result]
+type Steps[Result] = Generator[Call | float, Any, Result]
 
 
 def _error(call: Call, reply: httpx.Response | httpx.TransportError) -> ServiceError:

@@ -4,7 +4,7 @@ import asyncio
 import time
 from collections.abc import Callable, Coroutine
 from functools import wraps
-from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+from typing import Any, Concatenate, Self
 
 import httpx
 
@@ -13,13 +13,10 @@ from ctrserve.client.operations import Operations
 
 _SLOW_SECONDS = 3600
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-Http = TypeVar("Http", httpx.Client, httpx.AsyncClient)
-Operation = Callable[Concatenate[Operations, Arguments], Steps[Result]]
+type Operation[**Arguments, Result] = Callable[Concatenate[Operations, Arguments], Steps[Result]]
 
 
-class _Base(Generic[Http]):
+class _Base[Http: (httpx.Client, httpx.AsyncClient)]:
     _http_type: type[Http]
 
     def __init__(
@@ -54,7 +51,7 @@ class _Base(Generic[Http]):
         )
 
 
-def _blocking(
+def _blocking[**Arguments, Result](
     operation: Operation[Arguments, Result],
 ) -> Callable[Concatenate["Client", Arguments], Result]:
     @wraps(operation)
@@ -72,7 +69,7 @@ def _blocking(
     return run
 
 
-def _awaitable(
+def _awaitable[**Arguments, Result](
     operation: Operation[Arguments, Result],
 ) -> Callable[Concatenate["AsyncClient", Arguments], Coroutine[Any, Any, Result]]:
     @wraps(operation)

@@ -4,7 +4,7 @@ import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import quote
 
 import msgspec
@@ -33,7 +33,6 @@ _POLL_SECONDS = 0.5
 # A job outlives a restart of the service, so waiting for it does too.
 _OUTAGE_SECONDS = 120
 
-Result = TypeVar("Result")
 File = str | os.PathLike[str] | Frame
 Json = dict[str, Any]
 
@@ -66,7 +65,7 @@ class Operations:
         self._admin_token = admin_token
         self._retries = retries
 
-    def _call(
+    def _call[Result](
         self,
         result: type[Result],
         method: str,

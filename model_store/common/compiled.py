@@ -5,13 +5,11 @@ kernel's own file, so a kernel and its helpers stay together in one module.
 """
 
 from collections.abc import Callable
-from typing import Annotated, Any, TypeVar, cast
+from typing import Annotated, Any, cast
 
 import numba
 import numpy as np
 from numpy.typing import NDArray
-
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def _array(dtype: str, dimensions: int) -> Any:
@@ -39,7 +37,7 @@ WritableKeys = Annotated[NDArray[np.uint64], numba.uint64[:, ::1]]
 WritableStatus = Annotated[NDArray[np.uint8], numba.uint8[:, ::1]]
 
 
-def kernel(function: Function) -> Function:
+def kernel[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a function that Python calls. It releases the GIL."""
     hints = function.__annotations__
     signature = tuple(hint.__metadata__[0] for name, hint in hints.items() if name != "return")
@@ -49,7 +47,7 @@ def kernel(function: Function) -> Function:
         return cast(Function, numba.njit(signature, nogil=True)(function))
 
 
-def helper(function: Function) -> Function:
+def helper[Function: Callable[..., Any]](function: Function) -> Function:
     """Compile a function that only kernels call. It must not allocate arrays.
 
     Without the runtime, passing an array costs no atomic reference count.

@@ -7,11 +7,9 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, TypeVar
+from typing import IO
 
 from pydantic import BaseModel
-
-Data = TypeVar("Data", bound=BaseModel)
 
 
 def sync(path: Path) -> None:
@@ -59,7 +57,7 @@ def write_model(path: Path, value: BaseModel, *, durable: bool = True) -> None:
         file.write(value.model_dump_json(indent=1).encode())
 
 
-def read_model(path: Path, kind: type[Data]) -> Data | None:
+def read_model[Data: BaseModel](path: Path, kind: type[Data]) -> Data | None:
     try:
         return kind.model_validate_json(path.read_bytes())
     except FileNotFoundError:

@@ -44,4 +44,4 @@ def stability_index(expected: Doubles, seen: Doubles) -> tuple[float, float]:
     before, now = before / before.sum(), now / now.sum()
     freedom = used.sum() - 1
     index = (now - before) @ np.log(now / before) - freedom * chance
-    return float(max(index, 0)), float(3 * (2 * freedom) ** 0.5 * chance)
+    return max(float(index), 0.0), float(3 * (2 * freedom) ** 0.5 * chance)

@@ -86,8 +86,8 @@ def _check_field(name: str, values: list[Any], encoder: Encoder) -> None:
         rows = [(value,) for value in distinct[first : first + BATCH_RECORDS]]
         cells = to_cells(rows, np.array([column]), len(fields))[0]
         status = encoder.encode(cells).status[:, column]
-        if status.max() >= LEFT_OUT:
-            problem = describe_problem(name, status.max(), cells.text(int(status.argmax()), column))
+        if (worst := int(status.max())) >= LEFT_OUT:
+            problem = describe_problem(name, worst, cells.text(int(status.argmax()), column))
             raise UserError(f"In `fields`, {problem}.")
 
 

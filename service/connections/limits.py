@@ -23,7 +23,7 @@ class Connection(DirectScoring):
             self.timeout_keep_alive, self.timeout_keep_alive_handler
         )
 
-    def data_received(self, data: bytes) -> None:
+    def data_received(self, data: bytes | memoryview) -> None:
         self._unset_keepalive_if_required()
         if self._head_bytes + len(data) <= MAX_HEAD_BYTES:
             self._feed(data)
@@ -101,5 +101,7 @@ class Connection(DirectScoring):
             self._refuse(408, "timeout", f"The headers did not arrive within {HEAD_SECONDS} s.")
 
     def _refuse(self, status: int, code: str, message: str) -> None:
-        if not self.transport.is_closing():
+        if self.cycle is not None and not (self.cycle.response_complete or self._is_in_body):
+            self.cycle.keep_alive = False  # An earlier request's reply is still due.
+        elif not self.transport.is_closing():
             self.write_reply(*error_reply(status, code, message), keep_alive=False)

@@ -3,17 +3,15 @@
 from collections import deque
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Generic, NamedTuple, TypeVar, cast
+from typing import NamedTuple, cast
 
 from model_store.features.requests.limits import BATCH_BYTES, BATCH_RECORDS
 from model_store.features.requests.parts import Part
 from model_store.feedback.roles import ScoreRole
 from service.scoring.loaded_version import LoadedVersion, Ready, Scores, Slice
 
-Receiver = TypeVar("Receiver")
 
-
-class Work(NamedTuple, Generic[Receiver]):
+class Work[Receiver](NamedTuple):
     version: LoadedVersion
     role: ScoreRole
     part: Part | Slice
@@ -25,7 +23,7 @@ class Work(NamedTuple, Generic[Receiver]):
         return self.version.reads_redis and type(self.part) is not Slice
 
 
-def take_batch(queue: deque[Work[Receiver]]) -> list[Work[Receiver]]:
+def take_batch[Receiver](queue: deque[Work[Receiver]]) -> list[Work[Receiver]]:
     """The first work, and as much of what follows it as can share its run of the graph."""
     first = queue.popleft()
     batch = [first]
@@ -43,7 +41,7 @@ def take_batch(queue: deque[Work[Receiver]]) -> list[Work[Receiver]]:
     return batch
 
 
-def score_batch(
+def score_batch[Receiver](
     batch: list[Work[Receiver]], ready: Ready | None = None
 ) -> Sequence[Scores | Exception]:
     """A failure of any kind goes only to the work that caused it."""
@@ -53,7 +51,7 @@ def score_batch(
         return [error] if len(batch) == 1 else [score_batch([work])[0] for work in batch]
 
 
-async def prefetch(batch: list[Work[Receiver]]) -> Ready | None:
+async def prefetch[Receiver](batch: list[Work[Receiver]]) -> Ready | None:
     """Whatever the batch needs from Redis, in one round trip."""
     if batch[0].asks_redis:
         with suppress(Exception):  # Scoring meets the same failure, and finds whose it is.

@@ -2,13 +2,9 @@
 
 import asyncio
 from collections.abc import Callable, Sequence
-from typing import Generic, TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
-class SharedWrites(Generic[Item, Result]):
+class SharedWrites[Item, Result]:
     def __init__(self, write: Callable[[list[Item]], list[Result]]) -> None:
         """`write` runs on a thread, and gives a result for each item."""
         self._write = write

@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from itertools import count, islice, pairwise
 from pathlib import Path
-from typing import TypeVar
 
 import loky
 import numpy as np
@@ -18,11 +17,11 @@ from training.history.row_hashes import repeat_share
 from training.readers.batch import Batch, column_named
 
 _COUNTED_KEYS = 1_000_000
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
-def map_in_threads(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def map_in_threads[Item, Result](
+    work: Callable[[Item], Result], items: Iterable[Item]
+) -> Iterator[Result]:
     """Results in order, with only a few items in hand at a time."""
     threads = loky.cpu_count()
     items = iter(items)
@@ -100,7 +99,7 @@ class Log:
         ragged = any(header.ragged for header, _, _ in self._parked)
         return ragged and self._present.get(self._names.get(fold_name(name), ""), 0) < self.rows
 
-    def map(self, work: Callable[[Batch, slice], Result]) -> Iterator[Result]:
+    def map[Result](self, work: Callable[[Batch, slice], Result]) -> Iterator[Result]:
         """Apply `work` to each batch and its range of the log's rows."""
 
         def load(parked: tuple[Batch, Path, slice]) -> Result:

@@ -3,13 +3,10 @@
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
-
-Value = TypeVar("Value")
 
 
 @contextmanager
@@ -56,7 +53,7 @@ def broadcast(tensors: Iterable[Tensor]) -> None:
             dist.broadcast(tensor, 0)
 
 
-def all_gather(value: Value) -> list[Value]:
+def all_gather[Value](value: Value) -> list[Value]:
     """Every process's value, the first one's first."""
     values = [value] * world_size()
     if world_size() > 1:

@@ -47,8 +47,8 @@ def doubt_rate(
 ) -> str | None:
     """Why these rows' labels should not be learned, if they should not."""
     (scores,), found = _scored([scorer], outcome, intake, rows, negative_rate)
-    expected, observed = scores @ found.weights, found.labels @ found.weights
-    error = np.linalg.norm(found.weights * (found.labels - scores)) + 1
+    expected, observed = float(scores @ found.weights), float(found.labels @ found.weights)
+    error = float(np.linalg.norm(found.weights * (found.labels - scores))) + 1
     low, high = expected / _USUAL_FACTOR, expected * _USUAL_FACTOR
     if low - _ERRORS * max(error, expected**0.5) <= observed <= high + _ERRORS * error:
         return None

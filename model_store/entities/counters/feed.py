@@ -145,7 +145,7 @@ class Feed(Stored):
         contents = self.contents(keys, seconds)
         if self.identity.repeats:
             places = np.arange(len(contents), dtype=np.uint64)
-            contents = scramble(places + scramble(contents + places).sum())
+            contents = scramble(places + scramble(contents + places).sum(dtype=np.uint64))
         return contents
 
     def events(

@@ -13,7 +13,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Generic, TypeVar
 
 from pydantic import Field
 
@@ -35,10 +34,7 @@ class Contents(Stored):
     journals: list[str] = Field(default_factory=lambda: [new_name()])
 
 
-Manifest = TypeVar("Manifest", bound=Contents)
-
-
-class Followed(ABC, Generic[Manifest]):
+class Followed[Manifest: Contents](ABC):
     manifest_type: type[Manifest]
 
     def __init__(self, folder: Path) -> None:

@@ -43,8 +43,8 @@ def quantile_knots(values: np.ndarray, count: int) -> list[float]:
     distinct, counts = np.unique(values[np.isfinite(values)], return_counts=True)
     if len(distinct) <= 1:
         return [float(value) for value in distinct] or [0.0]
-    cap = counts.max()
-    while (lower := max(np.minimum(counts, cap).sum() // count, 1)) < cap:
+    cap = int(counts.max())
+    while (lower := max(int(np.minimum(counts, cap).sum()) // count, 1)) < cap:
         cap = lower
     mass = np.cumsum(np.minimum(counts, cap))
     places = np.searchsorted(mass, np.linspace(0, mass[-1], count))

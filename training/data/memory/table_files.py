@@ -153,7 +153,9 @@ class TableReader:
             _refuse_unreadable(batch, manifest.time, column, status)
             stamps[status == KNOWN] = stamps_of(seconds[status == KNOWN])
         has_key = keys > 0
-        self._reading.count("Rows skipped as having no key, or a forgotten one", (~has_key).sum())
+        self._reading.count(
+            "Rows skipped as having no key, or a forgotten one", int((~has_key).sum())
+        )
         packed = pack_rows(cells.data, cells.starts[has_key], cells.ends[has_key])
         return Rows(keys[has_key], stamps[has_key], *packed)
 
