@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from benchmarks import common
+from benchmarks.common.swaps import through_swaps
 from harness.processes import CTRSERVE, Process
 from harness.redis_servers import Redis, RedisCluster
 from harness.server import Server
@@ -123,42 +124,12 @@ def swaps(options):
     store = scratch_copy(options, common.served_store(options.work, rows=1_500_000))
     shutil.copytree(store.bundle().path, store.root / "versions/v2")
     rows = []
-    with pinned(store) as server, ThreadPoolExecutor(1) as pool:
-        url = server.url + "/predict"
+    with pinned(store) as server:
         for size, connections in SIZES.items():
-            path = bodies(options, size)
-            capacity = common.load(url, path, connections, 2)["rate"]
-            steady, pause_ms = {"rate": capacity}, int(1500 * connections / capacity)
-            while steady["rate"] > 0.52 * capacity:
-                pause_ms += max(pause_ms // 10, 1)
-                steady = common.load(url, path, connections, 1, pause_ms)
-            steady = common.load(url, path, connections, 3 * options.seconds, pause_ms)
-            loading, count = (
-                pool.submit(common.load, url, path, connections, 3 * options.seconds, pause_ms),
-                0,
-            )
-            time.sleep(0.3)
-            while not loading.done():
-                count += 1
-                other = "v2" if store.state().serving.active == "v1" else "v1"
-                server.admin.post(f"/models/{other}/activate").raise_for_status()
-                time.sleep(options.swap_gap)
-            swapping = loading.result()
-            figures = (
-                f"{steady['p99']:.2f}",
-                f"{swapping['p99']:.2f} ({swapping['p99'] / steady['p99']:.1f}x)",
-            )
-            rows.append(
-                [
-                    size,
-                    f"{steady['rate'] / capacity:.0%}",
-                    count,
-                    *figures,
-                    swapping["failed"] + round(swapping["shed"]),
-                ]
-            )
+            found = through_swaps(server, bodies(options, size), connections, options)
+            rows.append([size, f"{found.load:.0%}", found.swaps, found.describe(), found.failed])
     table_rows = len(np.load(store.bundle().path / file_names.EMBEDDINGS, mmap_mode="r"))
-    headings = ["Records", "Load", "Swaps", "Steady p99, ms", "p99 while swapping", "Failed"]
+    headings = ["Records", "Load", "Swaps", "p99", "Failed"]
     common.print_table(f"Swapping a model with {table_rows:,} embedding rows", headings, rows)
 
 

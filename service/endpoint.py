@@ -60,7 +60,9 @@ class Endpoint:
         presence = Presence(store, shared.device, self._statistics)
         self.watcher = VersionWatcher(store, self._load, presence, tally, failures, pace)
         self.memory = EndpointMemory(store, shared.memory, self.watcher, tally, failures, pace)
-        self.engine = Engine(settings, self.watcher, tally, self.log, failures, store.endpoint)
+        self.engine = Engine(
+            settings, self.watcher, tally, self.log, failures, store.endpoint, shared.device
+        )
         self._threads: list[VersionWatcher | ImpressionLog] = [self.watcher]
         if self.log:
             self._threads.append(self.log)

@@ -10,6 +10,7 @@ from model_store.registry.endpoints import DEFAULT_NAME
 from model_store.registry.retention import Retention
 
 MEGABYTE = 1 << 20
+MAX_QUEUE = {"cpu": 2048, "cuda": 32768}
 
 
 class WorkerSettings(Retention):
@@ -42,7 +43,9 @@ class Settings(WorkerSettings, LoopSettings):
 
     max_body_mb: PositiveFloat = Field(16, description="Largest request body")
     max_records: PositiveInt = Field(10_000, description="Most records in a request")
-    max_queue: PositiveInt = Field(2048, description="Records that may wait in a process")
+    max_queue: PositiveInt | None = Field(
+        None, description="Records that may wait in a process [default: 2048, on CUDA 32768]"
+    )
     max_upload_mb: PositiveFloat = Field(4096, description="Largest uploaded log")
     swap_timeout_seconds: PositiveFloat = Field(
         120, description="Time for workers to load a version"

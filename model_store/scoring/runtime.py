@@ -1,6 +1,7 @@
 """ONNX Runtime sessions on the device that was asked for, and no other."""
 
 from collections.abc import Callable
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -9,15 +10,16 @@ import onnxruntime as ort
 from numpy.typing import NDArray
 
 from model_store.common.errors import UserError
+from model_store.scoring.device_thread import on_device
 
 Device = Literal["cpu", "cuda"]
 INPUT, OUTPUT = "embeddings", "logits"
 TABLE, IDS, WEIGHTS = "table", "ids", "weights"
 _CUDA = "CUDAExecutionProvider"
-# One Identity node on a float tensor: enough to make the provider open the device.
-_TRIAL_GRAPH = bytes.fromhex(
-    "08083a370a100a017812017922084964656e746974791201675a0f0a0178120a0a08080112040a020801"
-    "620f0a0179120a0a08080112040a02080142021011"
+# One Identity node, from the float tensor `x` to `y`
+_COPYING_GRAPH = bytes.fromhex(
+    "08083a2b0a100a017812017922084964656e746974791201675a090a0178"
+    "12040a02080162090a017912040a02080142040a001011"
 )
 
 
@@ -47,6 +49,19 @@ def load_graph(
     return lambda embeddings: run([OUTPUT], {INPUT: embeddings})[0]
 
 
+@cache
+def _copier(device: Device) -> ort.InferenceSession:
+    return open_session(_COPYING_GRAPH, device, threads=1)
+
+
+def copy_to_device(values: NDArray[np.float32], device: Device, address: int) -> None:
+    """Through a graph, since an OrtValue can be written only as a whole."""
+    binding = _copier(device).io_binding()
+    binding.bind_cpu_input("x", values)
+    binding.bind_output("y", device, 0, np.float32, values.shape, address)
+    _copier(device).run_with_iobinding(binding)
+
+
 def choose_device(wanted: str) -> tuple[Device, str]:
     """The device for `auto`, `cpu` or `cuda`, and why."""
     if wanted == "cpu":
@@ -56,7 +71,7 @@ def choose_device(wanted: str) -> tuple[Device, str]:
     else:
         try:
             ort.preload_dlls()
-            open_session(_TRIAL_GRAPH, "cuda", 1)
+            on_device(_copier, "cuda")
         except Exception as error:  # ONNX Runtime's errors share no narrower base.
             reason = str(error).strip()
         else:

@@ -16,7 +16,7 @@ from model_store.features.encoder import Encoded, Encoder
 from model_store.features.requests.json import encode_records
 from model_store.features.requests.limits import BATCH_RECORDS
 from model_store.features.schema import Schema
-from model_store.scoring.bound_graph import BATCH_SIZES, BoundGraph
+from model_store.scoring.bound_graph import BoundGraph
 from model_store.scoring.embeddings import Fetched, gather
 from model_store.scoring.runtime import Device, load_graph
 
@@ -86,6 +86,7 @@ class Scorer:
         bundle.verify()
         self.bundle = bundle
         self.version = bundle.version
+        self.device = device
         self.precision = "float32"
         self._first_slots = np.array(bundle.schema.first_slots)
         self.batch_limit = BATCH_RECORDS * threads
@@ -121,7 +122,7 @@ class Scorer:
         if device == "cuda":
             graph = (path / file_names.LOOKUP_GRAPH).read_bytes()
             self._on_device = BoundGraph(graph, self.table, encoded.ids.shape[1], device)
-            self.batch_limit = BATCH_SIZES[-1]
+            self.batch_limit = self._on_device.most_records
         else:
             if probes.int8_probabilities:
                 self._run = load_graph(path / file_names.INT8_GRAPH, threads)

@@ -6,10 +6,9 @@ from functools import cached_property
 from time import perf_counter
 
 from model_store.common.errors import UserError
-from model_store.features.requests.limits import BATCH_BYTES, BATCH_RECORDS
 from model_store.features.requests.parts import Part
 from model_store.feedback.roles import ScoreRole
-from service.scoring.batches import Work, prefetch, score_batch, take_batch
+from service.scoring.batches import Work, is_full, prefetch, score_batch, take_batch
 from service.scoring.loaded_version import LoadedVersion, Ready, Scores, Slice
 from service.side_threads import LONGEST_WAIT_SECONDS, expired
 
@@ -65,7 +64,7 @@ class Batcher:
         # That may take several small ones, since a canary's requests lie between the others'.
         batches = []
         records = size = 0
-        while self._queue and records < BATCH_RECORDS and size < BATCH_BYTES:
+        while self._queue and not is_full(self._queue[0].version, records, size):
             batches.append(batch := take_batch(self._queue))
             records += sum([work.part.size for work in batch])
             size += sum([work.part.bytes for work in batch])

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple, cast
 
-from model_store.features.requests.limits import BATCH_BYTES, BATCH_RECORDS
 from model_store.features.requests.parts import Part
 from model_store.feedback.roles import ScoreRole
 from service.scoring.loaded_version import LoadedVersion, Ready, Scores, Slice
@@ -23,12 +22,16 @@ class Work[Receiver](NamedTuple):
         return self.version.reads_redis and type(self.part) is not Slice
 
 
+def is_full(version: LoadedVersion, records: int, size: int) -> bool:
+    return records >= version.batch_records or size >= version.batch_bytes
+
+
 def take_batch[Receiver](queue: deque[Work[Receiver]]) -> list[Work[Receiver]]:
     """The first work, and as much of what follows it as can share its run of the graph."""
     first = queue.popleft()
     batch = [first]
-    room = BATCH_RECORDS - first.part.size
-    bytes_left = BATCH_BYTES - first.part.bytes
+    room = first.version.batch_records - first.part.size
+    bytes_left = first.version.batch_bytes - first.part.bytes
     while queue:
         _, role, part, _, _ = queue[0]
         # A layout belongs to one version.

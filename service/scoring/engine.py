@@ -12,6 +12,7 @@ from model_store.common.failures import Failures
 from model_store.features.requests.payload import Decoded, Payload
 from model_store.feedback.request_ids import make_request_id
 from model_store.feedback.roles import ScoreRole
+from model_store.scoring.runtime import Device
 from service.scoring.batcher import Batcher
 from service.scoring.loaded_version import LoadedVersion, Scores, join_scores
 from service.scoring.ranking import Ranking
@@ -19,7 +20,7 @@ from service.scoring.served_versions import ServedVersions
 from service.scoring.slices import decode, slices_of
 from service.scoring.trials import Trials
 from service.scoring.version_watcher import VersionWatcher
-from service.settings import Settings
+from service.settings import MAX_QUEUE, Settings
 from service.side_threads import aside
 from service.telemetry.impression_log import ImpressionLog, Scored
 from service.telemetry.tally import Tally
@@ -48,7 +49,9 @@ class Engine:
         log: ImpressionLog | None,
         failures: Failures,
         endpoint: str | None,
+        device: Device,
     ) -> None:
+        self._max_queue = settings.max_queue or MAX_QUEUE[device]
         self._endpoint = endpoint
         self._batcher = Batcher()
         self.trials = Trials(self._batcher, tally, log, settings.max_records, failures)
@@ -61,7 +64,7 @@ class Engine:
 
     def admit(self) -> ServedVersions:
         """The versions for a new request, unless the worker is overloaded or not ready."""
-        if self._batcher.light_records >= self.settings.max_queue:
+        if self._batcher.light_records >= self._max_queue:
             raise Overloaded(_TOO_MANY)
         return self._watcher.require_served()
 
@@ -97,7 +100,7 @@ class Engine:
         self, version: LoadedVersion, role: ScoreRole, request: Decoded
     ) -> Scores:
         """Heavy requests have an allowance of their own, so they never crowd out light ones."""
-        if self._heavy_records >= _HEAVY_QUEUES * self.settings.max_queue:
+        if self._heavy_records >= _HEAVY_QUEUES * self._max_queue:
             raise Overloaded(_TOO_MANY)
         self._heavy_records += request.size
         try:

@@ -1,5 +1,6 @@
 """A version in a worker's memory: scores batches, and counts what it sees."""
 
+import sys
 from collections.abc import Mapping, Sequence
 from functools import cache
 from time import perf_counter
@@ -15,7 +16,7 @@ from model_store.entities.served import RecalledRows
 from model_store.entities.tables.table import Table
 from model_store.features.requests.encoding import EncodedParts, encode_parts
 from model_store.features.requests.layouts import KeyLayout, Layouts
-from model_store.features.requests.limits import BATCH_BYTES
+from model_store.features.requests.limits import BATCH_BYTES, BATCH_RECORDS
 from model_store.features.requests.parts import Part
 from model_store.feedback.roles import SERVED_ROLES, ScoreRole
 from model_store.scoring.embeddings import Fetched
@@ -23,6 +24,9 @@ from model_store.scoring.scorer import Scorer
 from service.scoring.ranking import Ranker
 from service.telemetry.drift import DriftCounts
 from service.telemetry.tally import Tally, count_records
+
+# On a GPU a batch's time goes to reading it, and this takes as long as a CPU's whole batch.
+_GPU_BATCH_BYTES = 8 * BATCH_BYTES
 
 
 class Cached(NamedTuple):
@@ -50,7 +54,7 @@ class Slice(NamedTuple):
     request_size: int
     ready: Ready
     encoding_seconds: float
-    bytes: int = BATCH_BYTES
+    bytes: int = sys.maxsize
 
 
 class Scores(NamedTuple):
@@ -86,7 +90,10 @@ class LoadedVersion:
         self.scorer = scorer
         self.name = scorer.version
         self.schema = scorer.bundle.schema
-        self.layouts = Layouts(scorer.encoder)
+        on_gpu = scorer.device == "cuda"
+        self.batch_records = scorer.batch_limit if on_gpu else BATCH_RECORDS
+        self.batch_bytes = _GPU_BATCH_BYTES if on_gpu else BATCH_BYTES
+        self.layouts = Layouts(scorer.encoder, self.batch_records)
         self.drift = DriftCounts(scorer)
         self.recall = Recall(scorer.encoder, memory) if self.layouts.latest.recalls else None
         self.reads_redis = bool(tiers and tiers.reads_redis)

@@ -7,7 +7,6 @@ from time import perf_counter
 from model_store.features.encoder import Encoded
 from model_store.features.requests.encoding import EncodedParts, encode_or_raise
 from model_store.features.requests.layouts import Layouts
-from model_store.features.requests.limits import BATCH_RECORDS
 from model_store.features.requests.parts import Part
 from model_store.features.requests.payload import Decoded, Payload
 from service.scoring.loaded_version import LoadedVersion, Ready, Slice
@@ -39,15 +38,15 @@ async def _next_part(version: LoadedVersion, parts: Iterator[Part]) -> tuple[Rea
 
 async def slices_of(version: LoadedVersion, request: Decoded) -> AsyncIterator[Slice]:
     parts = iter(request.parts)
-    left = request.size
+    left, step = request.size, version.batch_records
     while left:
         ready, seconds = await _next_part(version, parts)
         encoded, _, unused_keys, _ = ready.found
         size = len(encoded.ids)
-        seconds /= math.ceil(size / BATCH_RECORDS)
+        seconds /= math.ceil(size / step)
         left -= size
-        for first in range(0, size, BATCH_RECORDS):
-            piece = Encoded._make(array[first : first + BATCH_RECORDS] for array in encoded)
+        for first in range(0, size, step):
+            piece = Encoded._make(array[first : first + step] for array in encoded)
             found = EncodedParts(piece, {}, {} if first else unused_keys)
             own = ready._replace(found=found, first=first)
             yield Slice(version.layouts.latest, len(piece.ids), request.size, own, seconds)

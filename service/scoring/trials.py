@@ -7,11 +7,10 @@ from time import perf_counter
 from typing import NamedTuple
 
 from model_store.common.failures import Failures
-from model_store.features.requests.limits import BATCH_BYTES, BATCH_RECORDS
 from model_store.features.requests.parts import Part
 from model_store.feedback.roles import ScoreRole
 from service.scoring.batcher import Batcher
-from service.scoring.batches import Work, prefetch, score_batch, take_batch
+from service.scoring.batches import Work, is_full, prefetch, score_batch, take_batch
 from service.scoring.loaded_version import LoadedVersion, Scores, Slice, join_scores
 from service.scoring.slices import decode, slices_of
 from service.telemetry.comparisons import TrialTotals
@@ -145,7 +144,7 @@ class Trials:
 
 def _is_full(waiting: deque[Work[_Retrial]]) -> bool:
     records = sum(work.part.size for work in waiting)
-    return records >= BATCH_RECORDS or sum(work.part.bytes for work in waiting) >= BATCH_BYTES
+    return is_full(waiting[0].version, records, sum(work.part.bytes for work in waiting))
 
 
 async def _score_all(waiting: deque[Work[_Retrial]]) -> None:

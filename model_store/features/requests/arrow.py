@@ -18,7 +18,7 @@ from model_store.features.cells.values import ARRAY_MARK, ITEM_BREAK
 from model_store.features.requests.arrow_stream import Columns, open_columns
 from model_store.features.requests.json import read_context
 from model_store.features.requests.layouts import Layouts
-from model_store.features.requests.limits import BATCH_BYTES, BATCH_RECORDS
+from model_store.features.requests.limits import BATCH_BYTES
 from model_store.features.requests.parts import Cut, cut_in_parts, spans
 from model_store.features.requests.payload import Decoded
 from model_store.features.types.base import Field
@@ -91,9 +91,8 @@ class ArrowPayload:
 
         size = len(bounds) - 1
         parts = cut_in_parts(layout, shared, bounds, cut_piece, _PIECE_BYTES, lambda _: keys)
-        return Decoded(
-            size, parts, size <= BATCH_RECORDS and bounds[-1] + len(text or b"") <= BATCH_BYTES
-        )
+        is_small = bounds[-1] + len(text or b"") <= BATCH_BYTES
+        return Decoded(size, parts, is_small and size <= layouts.batch_records)
 
     def as_json(self, positions: Sequence[int]) -> tuple[bytes | None, Iterator[bytes]]:
         columns = open_columns(self.body, sys.maxsize)

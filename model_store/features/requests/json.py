@@ -26,7 +26,6 @@ from model_store.features.requests.json_text import (
 from model_store.features.requests.layouts import KeyLayout, Layouts, body_decoder
 from model_store.features.requests.limits import (
     BATCH_BYTES,
-    BATCH_RECORDS,
     MAX_CONTEXT_BYTES,
     check_count,
     check_keys,
@@ -232,7 +231,7 @@ class JsonPayload:
         if size > max_records:
             check_count(size, max_records)
         parts = (RowsPart(layout, size, 0, len(self.body), context, rows),) if rows else ()
-        return Decoded(size, parts, size <= BATCH_RECORDS, request.top_k, request.rank_by)
+        return Decoded(size, parts, size <= layouts.batch_records, request.top_k, request.rank_by)
 
     def as_json(self, positions: Sequence[int]) -> tuple[bytes | None, Iterator[bytes]]:
         request = _decode(_UNPARSED_RECORDS, self.body)

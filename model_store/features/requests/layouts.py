@@ -10,7 +10,7 @@ import numpy as np
 from model_store.common.names import fold_name
 from model_store.features.cells.from_json import ABSENT, UNUSED
 from model_store.features.encoder import Encoder
-from model_store.features.requests.limits import MAX_KEY_LENGTH, check_keys
+from model_store.features.requests.limits import BATCH_RECORDS, MAX_KEY_LENGTH, check_keys
 
 _REMEMBERED_KEYS = 128
 
@@ -74,8 +74,9 @@ class KeyLayout:
 class Layouts:
     """Learns the keys that clients send, so that only their first use takes the generic decoder."""
 
-    def __init__(self, encoder: Encoder) -> None:
+    def __init__(self, encoder: Encoder, batch_records: int = BATCH_RECORDS) -> None:
         self.latest = KeyLayout(encoder)
+        self.batch_records = batch_records  # A request with more is heavy.
 
     def covering(self, sent: Collection[str]) -> KeyLayout:
         layout = self.latest

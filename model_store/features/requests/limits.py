@@ -8,11 +8,13 @@ MAX_CONTEXT_BYTES = 1 << 20
 # With the items of lists. A record is read in one step, during which nothing else runs.
 MAX_RECORD_VALUES = 1 << 17
 
-# The records in a batch, and in one run of the graph. More would push the graph's tensors out of a
-# core's cache, and keep other requests from their turn.
+# The records in a batch, and in one run of the graph on a CPU. More would push the graph's tensors
+# out of a core's cache, and keep other requests from their turn.
 BATCH_RECORDS = 128
 # A batch also ends at this many bytes. A request that fits in one is *light*.
 BATCH_BYTES = 128 << 10
+# The slots that are encoded at a time, of all records together
+PART_SLOTS = 1 << 20
 
 
 def check_count(records: int, limit: int) -> None:

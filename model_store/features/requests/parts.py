@@ -12,11 +12,10 @@ from model_store.features.cells.context import source_rows
 from model_store.features.cells.from_json import ABSENT, to_cells
 from model_store.features.cells.values import Cells, join_cells
 from model_store.features.requests.layouts import KeyLayout
-from model_store.features.requests.limits import BATCH_RECORDS
+from model_store.features.requests.limits import BATCH_RECORDS, PART_SLOTS
 from model_store.features.respelling import with_plain_numbers
 
 # A heavy request is encoded in parts of this size, each cut into cells a piece at a time.
-_PART_SLOTS = 1 << 20
 _PART_BYTES = 2 << 20
 _PIECE_RECORDS = 2048
 
@@ -154,7 +153,7 @@ def cut_in_parts(
 ) -> Iterator[CellsPart]:
     """One part at a time, so that memory is bounded. `bounds` are as for `spans`."""
     shared = cut_rows(layout, [context])
-    most_records = max(_PART_SLOTS // int(layout.encoder.first_slots[-1]), BATCH_RECORDS)
+    most_records = max(PART_SLOTS // int(layout.encoder.first_slots[-1]), BATCH_RECORDS)
     for part in spans(bounds, range(len(bounds) - 1), most_records, _PART_BYTES):
         cuts = [shared, *map(cut_piece, spans(bounds, part, _PIECE_RECORDS, piece_bytes))]
         size = int(bounds[part.stop] - bounds[part.start])

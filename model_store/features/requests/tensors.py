@@ -166,7 +166,7 @@ class TensorPayload:
         tensors = _Tensors(self.inference, {fold_name(f.name) for f in fields if f.is_exact})
         size, bounds = tensors.size, tensors.bounds
         context = _rows(layout, tensors.context, range(1))[0] if tensors.context else ()
-        if self.is_quick and 0 < size <= BATCH_RECORDS and bounds[-1] <= BATCH_BYTES:
+        if self.is_quick and 0 < size <= layouts.batch_records and bounds[-1] <= BATCH_BYTES:
             rows = _rows(layout, tensors.columns, range(size))
             weight = max(len(self.body), int(bounds[-1]))
             return Decoded(size, [RowsPart(layout, size, 0, weight, context, rows)], True)

@@ -20,7 +20,7 @@ def test_a_full_queue_sheds_with_503(store, records):
 class Fragile:
     """A version that fails on any batch with a part of three records."""
 
-    reads_redis = False
+    reads_redis, batch_records, batch_bytes = False, 128, 1 << 17
 
     def score(self, parts, role, ready=None):
         if any(part.size == 3 for part in parts):
