@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 from functools import wraps
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,7 +12,12 @@ import click
 from pydantic import BaseModel, ValidationError
 
 from model_store.common.errors import UserError, describe_invalid
-from model_store.registry.endpoints import create_endpoint, find_endpoint, open_endpoint
+from model_store.registry.endpoints import (
+    create_endpoint,
+    delete_endpoint,
+    find_endpoint,
+    open_endpoint,
+)
 from model_store.registry.store import Store
 
 PREFIX = "CTRSERVE_"
@@ -92,10 +98,16 @@ def endpoint_options(*, creates: bool = False) -> Decorator:
     def decorate(command: Command) -> Command:
         @wraps(command)
         def run(store: Store, endpoint: str | None, **given: Any) -> Any:
-            if creates and endpoint is not None and not find_endpoint(store, endpoint):
-                create_endpoint(store, endpoint, "command line")
-                click.echo(f"Created the endpoint {endpoint!r}.", err=True)
-            return command(store=open_endpoint(store, endpoint), **given)
+            if not creates or endpoint is None or find_endpoint(store, endpoint):
+                return command(store=open_endpoint(store, endpoint), **given)
+            created = create_endpoint(store, endpoint, "command line")
+            click.echo(f"Created the endpoint {endpoint!r}.", err=True)
+            try:
+                return command(store=created, **given)
+            except UserError:
+                with suppress(UserError):  # It stays if anything has come to be in it.
+                    delete_endpoint(store, endpoint, "command line")
+                raise
 
         return store_option(endpoint_option(run))
 

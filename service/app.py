@@ -112,7 +112,8 @@ def _default_api(worker: Worker) -> FastAPI:
 
     api.include_router(open_inference.server_routes(any_watcher))
     api.include_router(health.routes(worker.endpoints, worker.settings), tags=["operations"])
-    api.include_router(health.readiness(any_watcher, worker.device), tags=["operations"])
+    ready = health.readiness(worker.default.watcher, any_watcher, worker.device)
+    api.include_router(ready, tags=["operations"])
     _add_admin(api, endpoints.routes(worker.default.store))
 
     @api.get("/console", include_in_schema=False)
@@ -136,7 +137,8 @@ class _NamedApi:
         # A redirect would lose the endpoint's name, and so lead to the default one.
         api = _new_api(openapi_url=None, redirect_slashes=False)
         _add_own_routes(api, self._endpoint, self._worker)
-        api.include_router(health.readiness(lambda: self._endpoint.watcher, self._worker.device))
+        watcher = self._endpoint.watcher
+        api.include_router(health.readiness(watcher, lambda: watcher, self._worker.device))
         return api
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

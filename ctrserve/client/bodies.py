@@ -55,12 +55,24 @@ def is_frame(rows: Rows) -> bool:
     return hasattr(rows, "__arrow_c_stream__")
 
 
+def _arrow_column(series: Any) -> Any:
+    import pyarrow as pa
+
+    try:
+        return pa.array(series)
+    except (pa.ArrowException, OverflowError):  # Mixed types go as text, as in a file.
+        return pa.array(series.astype("string"))
+
+
 def arrow_table(frame: Any) -> Any:
     import pyarrow as pa
 
     pandas = sys.modules.get("pandas")
     if pandas and isinstance(frame, pandas.DataFrame):  # A named index is a column to its owner.
-        return pa.Table.from_pandas(frame, preserve_index=any(frame.index.names))
+        if any(name and name not in frame for name in frame.index.names):
+            frame = frame.reset_index()
+        columns = [_arrow_column(column) for _, column in frame.items()]
+        return pa.table(columns, names=list(map(str, frame.columns)))
     return pa.table(frame)
 
 

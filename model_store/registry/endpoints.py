@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from model_store.common.errors import Conflict, NotFound, TooLarge, UserError, quoted
-from model_store.common.files import replacing, sync
+from model_store.common.files import is_locked, replacing, sync
 from model_store.registry.heartbeats import wait_for_workers
 from model_store.registry.jobs import Jobs
 from model_store.registry.paths import created
@@ -101,6 +101,9 @@ def delete_endpoint(store: Store, name: str, actor: str, *, force: bool = False)
                 f"Deleting {quoted(name)} would remove its {len(endpoint.versions())} versions, "
                 f"{len(open_jobs)} open jobs and its feedback for good. If that is meant, force it."
             )
+        paths = endpoint.paths
+        if not force and any(is_locked(paths.workspace_lock(n)) for n in paths.workspace_names()):
+            raise Conflict(f"{quoted(name)} is being trained. To delete it all the same, force it.")
         for job in open_jobs:
             with suppress(UserError):
                 jobs.cancel(job.job_id)

@@ -155,7 +155,7 @@ class Gateway:
             return await self._default.others(scope, receive, send)
         started = perf_counter()
         endpoint, path = split_path(scope["path"])
-        scope["path"] = path
+        scope["path"], scope["endpoint_name"] = path, endpoint
         routes = self._default
         headers = dict(scope["headers"])
         scoring = path == "/predict" and scope["method"] == "POST"

@@ -62,12 +62,15 @@ def serving_watcher(endpoints: Sequence[Watched]) -> VersionWatcher:
     return next((watcher for watcher in watchers if watcher.served), watchers[0])
 
 
-def readiness(watcher: Callable[[], VersionWatcher], device: Device) -> APIRouter:
+def readiness(
+    own: VersionWatcher, of_service: Callable[[], VersionWatcher], device: Device
+) -> APIRouter:
     router = APIRouter()
 
     @router.get("/readyz")
-    async def readyz() -> dict[str, str]:
-        active = watcher().require_served().active
+    async def readyz(request: Request) -> dict[str, str]:
+        watcher = own if request.scope["endpoint_name"] else of_service()
+        active = watcher.require_served().active
         return {
             "status": "ready",
             "version": active.name,

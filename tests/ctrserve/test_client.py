@@ -47,6 +47,7 @@ def test_every_kind_of_rows_scores_alike_and_its_context_is_logged(market_store)
         table,
         frame.set_index("item_id"),
         frame.convert_dtypes(),
+        frame.assign(note=[1, "mixed"] * 100),
         pl.from_arrow(table).with_columns(pl.col("country").cast(pl.Categorical)),
     ]
     with (

@@ -71,13 +71,21 @@ def test_a_whole_request_is_answered_as_a_split_one_is(server, records):
 
 def test_chunks_and_pipelined_requests_keep_their_order(server, records):
     body = body_of(records[:3])
-    head = b"POST /predict HTTP/1.1\r\nAuthorization: Bearer key\r\nTransfer-Encoding: chunked\r\n"
+    head = b"POST /predict HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer key\r\n"
+    head += b"Transfer-Encoding: chunked\r\n"
     chunks = [b"%x\r\n%b\r\n" % (len(piece), piece) for piece in (body[:9], body[9:], b"")]
     plain = [http_bytes(body_of(records[:size]), KEEP) for size in (1, 2, 4)]
     with connected(server) as client:
         client.send(b"".join([head, b"\r\n", *chunks]), b"".join(plain[:2]) + plain[2][:-5])
         client.send(plain[2][-5:])
         assert [len(client.reply()[2]["probabilities"]) for _ in range(4)] == [3, 1, 2, 4]
+
+
+def test_a_request_is_answered_although_garbage_follows_it(server, records):
+    with connected(server) as client:
+        client.send(http_bytes(body_of(records[:3]), KEEP) + b"\0 garbage\r\n\r\n")
+        assert len(client.reply()[2]["probabilities"]) == 3
+        assert not client.stream.read()
 
 
 def test_sigterm_answers_a_whole_request_and_then_closes(store, records):

@@ -122,6 +122,8 @@ def test_a_broken_endpoint_takes_no_other_down(store, original_store, records):
             for name in ("ctr", "bad-state", "bad-bundle", "good")
         }
         assert statuses == {"ctr": 503, "bad-state": 503, "bad-bundle": 503, "good": 200}
+        for name, status in statuses.items():
+            assert server.client.get(f"/endpoints/{name}/readyz").status_code == status
         assert server.client.get("/readyz").is_success
         problems = server.client.get("/healthz").json()["problems"]
         assert [each.split(":")[0] for each in problems] == [
@@ -143,7 +145,12 @@ def test_only_training_and_promoting_create_an_endpoint(store):
     with pytest.raises(NotFound, match="The store has: ctr"):
         ctrserve("versions", "--store", store.root, "--endpoint", "serch")
     assert "search" in ctrserve("endpoints", "create", "search", "--store", store.root).stdout
+    with open_endpoint(store, "search").workspace(), pytest.raises(Conflict, match="being trained"):
+        ctrserve("endpoints", "delete", "search", "--store", store.root)
     assert "search" not in ctrserve("endpoints", "delete", "search", "--store", store.root).stdout
+    with pytest.raises(UserError):
+        ctrserve("train", store.paths.state, "--store", store.root, "--endpoint", "search")
+    assert not store.named_endpoints()
 
 
 def test_endpoints_take_turns_in_the_job_queue(store, tmp_path):

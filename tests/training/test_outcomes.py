@@ -104,10 +104,7 @@ def test_score_evaluate_and_export_give_every_outcome(market_store, tmp_path):
     )
     np.testing.assert_allclose(found, wanted[:, :50], rtol=1e-4)
     graph = (bundle.path / "model-lookup.onnx").read_bytes()
-    assert BoundGraph(graph, scorer.table, ids.shape[1], "cpu", (64,))(ids, weights).shape == (
-        50,
-        3,
-    )
+    assert BoundGraph(graph, scorer.table, ids.shape[1], "cpu")(ids, weights).shape == (50, 3)
 
 
 def test_an_outcome_may_be_written_as_people_write_it(tmp_path):
@@ -181,9 +178,64 @@ def test_open_windows_are_no_negatives_and_are_learned_once_they_close(tmp_path)
         assert_near_the_truth(store.bundle(job.version), auc_gap=0.08)
 
 
+def test_a_window_needs_every_row_s_time(tmp_path):
+    table = market(3000)[0]
+    seconds = on_day(table, 0)["timestamp"].to_pylist()
+    with_a_gap = table.append_column("timestamp", [[None, *seconds[1:]]])
+    for log, message in (
+        (table, "the log has no event time"),
+        (with_a_gap, "needs its event time"),
+    ):
+        with pytest.raises(UserError, match=message):
+            train(
+                write_parquet(tmp_path / "log.parquet", log), tmp_path, *ALSO, "--window", "sale=9"
+            )
+
+
+def test_joined_feedback_has_no_open_windows(tmp_path):
+    joined = on_day(market(3000)[0], 0).rename_columns({"click": "_clicked", "timestamp": "_time"})
+    log = write_parquet(tmp_path / "log.parquet", joined)
+    train(log, tmp_path, "--model", "lr", *ALSO, "--window", f"sale={2 * DAY}")
+    assert Store(tmp_path).bundle().manifest.outcomes["sale"].metrics["valid"]["auc"] > 0.6
+
+
+def test_one_more_clicked_row_is_no_change_of_rate(market_store, tmp_path):
+    clicked = NEXT.filter(NEXT["click"].to_numpy() == 1)[:1]
+    day, log = market(5000, seed=1)[0], tmp_path / "log.parquet"
+    run_here(market_store, write_parquet(log, day))
+    job = run_here(market_store, write_parquet(log, pa.concat_tables([day, clicked])))
+    assert not job.check.findings
+    assert "give more rows" in job.reason
+
+
+def with_fewer_sales(table):
+    return replaced(table, "sale", table["sale"].to_numpy() * (np.arange(len(table)) % 2))
+
+
+def test_a_log_is_learned_again_once_its_outcome_is_mended(market_store, tmp_path):
+    day, log = market(20_000, seed=1)[0], tmp_path / "log.parquet"
+    assert "left out" in run_here(market_store, write_parquet(log, with_fewer_sales(day))).reason
+    assert "nothing new" in run_here(market_store, log).reason
+    job = run_here(market_store, write_parquet(log, day.rename_columns({"sale": "(Sale)"})))
+    assert_near_the_truth(market_store.bundle(job.version))
+
+
+def test_an_outcome_s_accepted_rate_is_the_usual_one_from_then_on(market_store, tmp_path):
+    def retrain(seed, **request):
+        day = with_fewer_sales(market(20_000, seed=seed)[0])
+        return run_here(market_store, write_parquet(tmp_path / "log.parquet", day), **request)
+
+    assert "left out" in retrain(1).reason
+    assert retrain(1, accept=True).version
+    job = retrain(2)
+    assert "left out" not in job.reason
+    sales = scores_of(market_store.bundle(job.version))[1]
+    assert sales.mean() == pytest.approx(TRUTH["sale"].mean() / 2, rel=0.15)
+
+
 def test_a_broken_or_absent_outcome_costs_only_its_own_rows(market_store, tmp_path):
     day, absent = market(20_000, seed=1)[0], market(20_000, seed=2)[0].drop_columns("sale")
-    halved = replaced(day, "sale", day["sale"].to_numpy() * (np.arange(len(day)) % 2))
+    halved = with_fewer_sales(day)
     before = scores_of(market_store.bundle())
     for name, table in (("halved", halved), ("absent", absent)):
         job = run_here(market_store, write_parquet(tmp_path / f"{name}.parquet", table))

@@ -42,6 +42,8 @@ class Retrain:
     odds_change: float = 1.0
     # The log's rows that the lineage has had. Their further outcomes may have come since.
     known: np.ndarray | None = None
+    # Those whose rate has changed, as a person has accepted. Their earlier labels are dropped.
+    changed_outcomes: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -133,11 +135,22 @@ def _rests(counted: np.ndarray, division: Division, recipe: Recipe) -> np.ndarra
     return np.asarray(counted & (draws * counted.sum() > wanted))
 
 
-def _replayed_labels(name: str, intake: Intake, history: History) -> Doubles:
+def newly_labelled(
+    intake: Intake, name: str, new: np.ndarray, known: np.ndarray | None, lineage: Lineage | None
+) -> np.ndarray:
+    """Of the log's `new` rows, and of those `known` ones whose window has closed since."""
+    if known is not None and lineage and intake.times is not None:
+        new = new | known & (intake.times > lineage.outcomes_seen_until.get(name, -np.inf))
+    return np.asarray(new & ~np.isnan(intake.outcomes.also[name]))
+
+
+def _replayed_labels(name: str, intake: Intake, retrain: Retrain, history: History) -> Doubles:
     """A sampled row that the log brings again may by now have its label."""
     ids = history.facts.ids
     labels = np.array(history.also.get(name, np.full(len(ids), np.nan)))
-    is_labelled = ~np.isnan(intake.outcomes.also[name])
+    if name in retrain.changed_outcomes:
+        labels[:] = np.nan
+    is_labelled = newly_labelled(intake, name, retrain.new, retrain.known, retrain.lineage)
     _, sampled, logged = np.intersect1d(ids, intake.hashed.ids[is_labelled], return_indices=True)
     labels[sampled] = intake.outcomes.also[name][is_labelled][logged]
     return labels
@@ -152,7 +165,10 @@ def _add_replay(
     intake.log.extend(history.sample_batches([each.name for each in intake.schema.fields], chosen))
     facts = SampleFacts._make(array[chosen] for array in history.facts)
     # Stored weights are those of full traffic; this log may have dropped some of its negatives.
-    also = {name: _replayed_labels(name, intake, history)[chosen] for name in intake.outcomes.also}
+    also = {
+        name: _replayed_labels(name, intake, retrain, history)[chosen]
+        for name in intake.outcomes.also
+    }
     outcomes = Outcomes(facts.labels, facts.weights, None, also).before_sampling(
         retrain.odds_change / recipe.negative_rate
     )

@@ -88,11 +88,12 @@ def settled(outcomes: Outcomes, schema: Schema, times: Doubles | None) -> Outcom
 
     Not even a positive one, since keeping those alone would raise the rate.
     """
+    if schema.label == JOINED_LABEL:  # Joined feedback comes settled, by the clock.
+        return outcomes
     also = {}
     for outcome in schema.outcomes:
         labels = outcomes.also[outcome.name]
-        if schema.label != JOINED_LABEL:
-            labels = _with_blanks_read(labels, outcomes.labels)
+        labels = _with_blanks_read(labels, outcomes.labels)
         if outcome.window and times is not None:
             labels = np.where(times + outcome.window > times.max(), np.nan, labels)
         also[outcome.name] = labels

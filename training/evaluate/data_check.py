@@ -10,7 +10,7 @@ from model_store.common.errors import quoted
 from model_store.common.text import format_time
 from model_store.registry.jobs import Finding
 from model_store.scoring.scorer import Scorer, sigmoid
-from training.common.metrics import MAD_TO_DEVIATION, logit
+from training.common.metrics import MAD_TO_DEVIATION, logit, losses
 from training.evaluate.profiling import Measured, profile_training_rows
 from training.history.profile import FieldProfile, Profile
 
@@ -77,6 +77,11 @@ def _check_click_rate(now: Measured, earlier: list[Profile], version: str) -> It
     chance = _SIGNIFICANT / (now.effective_rows * usual * (1 - usual)) ** 0.5
     surprises = _Usual(each.surprise for each in earlier)
     if abs(surprise) <= np.hypot(surprises.margin(_CLICK_RATE), chance):
+        return
+    # For a handful of rows, whose rate is often 0 or 1, only the likelihood is a guide.
+    seen = sigmoid(np.array([observed]))
+    gained = losses(np.array([predicted]), seen) - losses(seen, seen)
+    if 2 * now.effective_rows * gained[0] <= _SIGNIFICANT**2:
         return
     if rates and rates.excess(observed) * np.sign(surprise) <= _CLICK_RATE.settled:
         return

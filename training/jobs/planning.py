@@ -15,7 +15,8 @@ from model_store.recipe import Recipe
 from model_store.registry.jobs import DataCheck, Finding, RetrainRequest
 from model_store.registry.store import Store
 from model_store.scoring.scorer import Scorer
-from training.data.division import Retrain, split_new_rows
+from training.common.keys import are_among
+from training.data.division import Retrain, newly_labelled, split_new_rows
 from training.data.intake import Intake
 from training.data.prepare import rows_learned
 from training.evaluate.data_check import check_log
@@ -29,7 +30,6 @@ from training.history.split import RESERVED
 from training.history.suspects import find_suspects, held_rows, replaces_suspect
 from training.jobs.start import Start, fits_weights_of, trains_alike
 from training.outcomes.judging import doubt_rate
-from training.outcomes.rows import newly_labelled
 
 _SAME_END_SECONDS = 600
 
@@ -107,11 +107,10 @@ class Planner:
             self._check_rows(plan.checked, plan)
             self._name_corrections(known, plan.checked)
         retrain.new = ~retrain.skipped
+        retrain.known = known
+        self._check_outcomes(plan.checked, known, retrain)
         if self._goes_on:
             self._go_on(known, plan)
-        retrain.known = known
-        if not self._request.accept:
-            self._check_outcomes(plan.checked, known)
         retrain.accepted = list(dict.fromkeys(finding.check for finding in self._check.findings))
         gate.doubts_labels = "signal" in retrain.accepted
         if "copies" in retrain.accepted:  # A copy of a training row would flatter the new version.
@@ -197,18 +196,34 @@ class Planner:
             self._check.findings = findings
             plan.suspect = suspect
 
-    def _check_outcomes(self, new: np.ndarray, known: np.ndarray) -> None:
+    def _awaited(self, outcome: str, known: np.ndarray) -> np.ndarray:
+        """The rows that the lineage had without this outcome's label, and that now have one."""
+        intake, history = self._intake, self._history
+        if not history or outcome not in history.also:
+            return self._nothing
+        unlabelled = history.facts.ids[np.isnan(history.also[outcome])]
+        rows = known & are_among(intake.hashed.ids, unlabelled)
+        return np.asarray(rows & ~np.isnan(intake.outcomes.also[outcome]))
+
+    def _check_outcomes(self, new: np.ndarray, known: np.ndarray, retrain: Retrain) -> None:
         """A broken feed of conversions costs only their rows, and the clicks go on."""
         intake, (rows_from, version) = self._intake, self._start
         for outcome in intake.schema.outcomes:
             rows = newly_labelled(intake, outcome.name, new, known, rows_from.manifest.lineage)
+            if known.all():
+                rows = rows | self._awaited(outcome.name, known)
+            note = None
             if version.schema.outcome(outcome.name) and rows.any():
                 with suppress(UserError):  # The clicks' check has said that it cannot score them.
-                    if note := doubt_rate(
-                        Scorer(version), outcome, intake, rows, self._recipe.negative_rate
-                    ):
-                        intake.outcomes.also[outcome.name][rows] = np.nan
-                        self._check.notes.append(note)
+                    rate = self._recipe.negative_rate
+                    note = doubt_rate(Scorer(version), outcome, intake, rows, rate)
+            labels = intake.outcomes.also[outcome.name]
+            if note and self._request.accept:
+                labels[~rows] = np.nan
+                retrain.changed_outcomes.append(outcome.name)
+            elif note:
+                labels[rows] = np.nan
+                self._check.notes.append(note)
 
     def _name_corrections(self, known: np.ndarray, new: np.ndarray) -> None:
         """If most of a log is known, and the rest lies among it, the rest alone looks broken."""
@@ -230,7 +245,8 @@ class Planner:
         )
         if known.all():
             retrain.is_repeat = True
-            if trains_alike(rows_from, self._recipe):
+            awaited = (self._awaited(each.name, known) for each in self._intake.schema.outcomes)
+            if trains_alike(rows_from, self._recipe) and not any(map(np.any, awaited)):
                 message = f"it brings nothing new: {rows_from.version} has had all of its rows"
                 self._check.findings.append(Finding(check="overlap", message=message))
             notes.append("The log has been learned already, so training on it starts cold.")

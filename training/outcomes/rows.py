@@ -5,28 +5,17 @@ from pathlib import Path
 
 import numpy as np
 
-from model_store.bundle.lineage import Lineage
 from model_store.features.outcomes import Outcome
 from model_store.recipe import Recipe
 from training.common.keys import are_among
 from training.common.outcomes import Outcomes
-from training.data.division import Retrain, validate_on_both_classes
-from training.data.intake import Intake
+from training.data.division import Retrain, newly_labelled, validate_on_both_classes
 from training.data.prepare import Prepared, encode_log
 from training.data.rows import Rows, Shards
 from training.history.split import RESERVED, SKIPPED, TRAIN, VALID, split_rows
 
 # A tenth of fewer new positives than this is too few to validate a warm start.
 _FEWEST_POSITIVES = 100
-
-
-def newly_labelled(
-    intake: Intake, name: str, new: np.ndarray, known: np.ndarray | None, lineage: Lineage | None
-) -> np.ndarray:
-    """Of the log's `new` rows, and of those `known` ones whose window has closed since."""
-    if known is not None and lineage and intake.times is not None:
-        new = new | known & (intake.times > lineage.outcomes_seen_until.get(name, -np.inf))
-    return np.asarray(new & ~np.isnan(intake.outcomes.also[name]))
 
 
 def with_labels(rows: Rows, found: Outcomes) -> Rows:

@@ -76,10 +76,10 @@ class Reading:
         names: list[str | None] = []
         if schema:
             names += [*(each.name for each in schema.fields), schema.label, schema.impressions]
-            names.append(schema.time)
+            names += [schema.time, *(each.name for each in schema.outcomes)]
         names += [recipe.label, recipe.impressions, recipe.weight, recipe.group, recipe.shown]
         names += [recipe.clicked, recipe.time or None, *recipe.columns, *recipe.keep]
-        return [*names, *recipe.optional, *recipe.training_only]
+        return [*names, *recipe.optional, *recipe.training_only, *recipe.also]
 
     def spelt_as_before(self, names: list[str]) -> list[str]:
         """`Is Member` becomes `is_member`, if the version, the settings or a file had that."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from model_store.common.errors import UserError, quoted
 from model_store.common.names import JOINED_TIME, fold_name, name_words, plain_name
 from model_store.features.schema import Schema
 from model_store.features.types.base import Column
@@ -62,8 +63,16 @@ def _likeliest(recipe: Recipe, schema: Schema, samples: dict[str, Sample]) -> st
         is_open = recipe.column(name) is None and name != schema.label
         return fold_name(name) in times or bool(is_open and TimeField.infer(samples[name]))
 
-    complete = (name for name in by_likelihood(samples) if samples[name].filled.all())
-    return next(filter(holds_times, complete), None)
+    found = list(filter(holds_times, by_likelihood(samples)))
+    complete = [name for name in found if samples[name].filled.all()]
+    if not recipe.windows or complete:
+        return next(iter(complete), None)
+    if not found:
+        raise UserError(
+            f"{quoted(next(iter(recipe.windows)))} has a window, but the log has no event time. "
+            "Name its column with `time`, or set time = false if every row's window has closed."
+        )
+    return found[0]  # Reading it names the row that lacks one.
 
 
 def choose_event_time(
