@@ -1,14 +1,17 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
 
-.PHONY: demo test lint
+.PHONY: demo test tools lint
 
 demo: .venv/has-train
 	.venv/bin/ctrserve demo
 
-test: lint
-	sh scripts/install-test-tools.sh
+test:
+	$(MAKE) --jobs=2 lint tools
 	.venv/bin/pytest -n 2 --dist loadfile
+
+tools: .venv/has-dev
+	sh scripts/install-test-tools.sh
 
 lint: .venv/has-dev
 	.venv/bin/ruff check .
@@ -20,5 +23,5 @@ lint: .venv/has-dev
 	$(PYTHON) -m venv .venv
 
 .venv/has-%: pyproject.toml constraints.txt | .venv/bin/python
-	.venv/bin/pip install --quiet --constraint constraints.txt --editable '.[train,$*]'
+	.venv/bin/pip install --quiet --no-compile --constraint constraints.txt --editable '.[train,$*]'
 	touch $@

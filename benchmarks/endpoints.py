@@ -35,7 +35,8 @@ def three_endpoints(options):
         *CTRSERVE, "train", log, *config, *outcomes, "--store", store.root, "--endpoint", "shop"
     )
     log = common.synthetic_log(options.work, 200_000, world=ADS, name="ads")
-    config = "--config", common.write_config(options.work / "one-epoch.toml", common.ONE_EPOCH)
+    gated = common.ONE_EPOCH | {"reserve": True}
+    config = "--config", common.write_config(options.work / "one-epoch.toml", gated)
     common.run(*CTRSERVE, "train", log, *config, "--store", store.root, "--endpoint", "ads")
     return store
 

@@ -142,6 +142,7 @@ def delayed(options):
         "model": "fm",
         "also": ["sale"],
         "windows": {"sale": window},
+        "time": False,
         "columns": {"save": "ignore"},
     }
     common.train(
