@@ -14,12 +14,14 @@ from model_store.common.names import fold_name
 from model_store.features.cells.from_arrow import cells_of
 from model_store.features.encoder import Encoder
 from model_store.features.schema import Schema
+from model_store.features.types.number import NumberField
 from model_store.features.types.timestamp import TimeField
 from model_store.recipe import Recipe
 from training.common.outcomes import Outcomes, join_outcomes
 from training.data.division import Division, Retrain, divide, require_both_classes
 from training.data.encoding import encode_batch
 from training.data.intake import Inputs, Intake
+from training.data.knots import knot_count
 from training.data.labelled import read_labelled
 from training.data.labels import read_event_times, read_outcomes, settled
 from training.data.leaks import refuse_leaks
@@ -116,10 +118,16 @@ def _fit_scales(intake: Intake, division: Division, recipe: Recipe, parent: Bund
             return
         unfitted = [field for field in unfitted if field.ordered_rows]
     lineage.knot_rows = int(training.sum())
-    sample = log.take(log.pick(_SCALE_SAMPLE_ROWS, training), [field.name for field in unfitted])
+    picked = log.pick(_SCALE_SAMPLE_ROWS, training)
+    sample = log.take(picked, [field.name for field in unfitted])
+    outcomes = division.outcomes.take(picked)
     for field in unfitted:
         is_event_time = fold_name(field.name) == fold_name(schema.time or "")
-        field.fit(cells_of([sample[field.name]]), recipe.knots, is_event_time)
+        cells, knots = cells_of([sample[field.name]]), recipe.knots
+        # A stored or counted number follows its key, whose own rows learn what is particular to it.
+        if recipe.fit.adapt and isinstance(field, NumberField) and not field.is_recalled:
+            knots = knot_count(field.read(cells).numbers.ravel(), outcomes, knots)
+        field.fit(cells, knots, is_event_time)
 
 
 def rows_learned(bundle: Bundle) -> int:
