@@ -26,7 +26,8 @@ _SEARCHED = ("learning_rate", "embedding_penalty", "network_penalty", "forgettin
 _LARGEST_REFITTED_ROWS = 500_000
 # Trees make much more of counters than a network does alone, so larger logs are taught too.
 _TAUGHT_ROWS_WITH_COUNTERS = 400_000
-_SEARCHED_ROWS_WHEN_QUICK = 50_000
+# Below either, the right penalties matter too much to be guessed.
+_SEARCHED_ROWS_WHEN_QUICK, _SEARCHED_CLICKS_WHEN_QUICK = 50_000, 5000
 # The models that search or pre-train before the main fit.
 _FIRST_STAGES = {
     "autofm": search_interactions,
@@ -172,7 +173,10 @@ def _family_of_trees(fitter: Fitter) -> Family:
 
 
 def _quick_ensemble(fitter: Fitter, learns_validation: bool) -> Ensemble:
-    networks = fit_quick_teachers(fitter, small=fitter.train.size < _SEARCHED_ROWS_WHEN_QUICK)
+    rows, sample = fitter.train.size, fitter.train.sample()
+    clicks = min(sample.outcomes.class_rows) * rows / sample.size
+    is_scarce = rows < _SEARCHED_ROWS_WHEN_QUICK or clicks < _SEARCHED_CLICKS_WHEN_QUICK
+    networks = fit_quick_teachers(fitter, small=is_scarce)
     ensemble = Ensemble([*map(family_of, networks), _family_of_trees(fitter)], fitter.valid)
     if learns_validation:
         ensemble.add_rounds(join_rows([*fitter.train, fitter.valid]), 1, fitter.seed)

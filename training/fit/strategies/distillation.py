@@ -24,7 +24,8 @@ from training.fit.loop import Fitter
 from training.models.click_model import ClickModel
 from training.models.layers.basic import Dropout
 
-_FOLD_ROWS = 4000
+# A fold is at most a tenth. With fewer clicks than this, chance would decide where a fit stops.
+_FOLD_ROWS, _FOLD_CLICKS = 4000, 300
 _MIXED_PER_ROW = 4
 _FEWEST_MIXED, _MOST_MIXED = 15_000, 500_000
 _SWAP_RATE = 0.15
@@ -101,8 +102,9 @@ class Ensemble:
         # Dealt in order of label, so that each fold gets its share of rare clicks.
         shuffled = np.random.default_rng(seed).permutation(rows.size)
         dealt = shuffled[np.argsort(-rows.labels[shuffled], kind="stable")]
+        folds = min(rows.size // _FOLD_ROWS, min(rows.outcomes.class_rows) // _FOLD_CLICKS)
         for fold in range(rounds):
-            held = dealt[fold :: max(rows.size // _FOLD_ROWS, 10)]
+            held = dealt[fold :: max(folds, 10)]
             rest = np.setdiff1d(dealt, held)
             if all(rows.take(part).outcomes.has_both_classes for part in (held, rest)):
                 self._held.append(rows.take(held))
