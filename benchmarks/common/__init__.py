@@ -28,6 +28,7 @@ ONE_EPOCH = {
     "width": 10,
     "fit": {"adapt": False, "epochs": 1, "batch_size": 4096},
 }
+ON_OLDER_PYTHON = {"mlserver", "pytriton", "fuxictr"}  # They do not install on 3.14.
 CONTEXT_FIELDS = [f"I{n}" for n in range(1, 8)] + [f"C{n}" for n in range(1, 27, 2)]
 
 
@@ -129,7 +130,7 @@ def peer_python(work, name):
     """Each peer gets an environment of its own, from peers/requirements/NAME.txt."""
     folder = work / "environments" / name
     if not (folder / "ready").exists():
-        run(sys.executable, "-m", "venv", folder)
+        run("python3.11" if name in ON_OLDER_PYTHON else sys.executable, "-m", "venv", folder)
         run(folder / "bin/pip", "install", "-r", HERE / "peers/requirements" / f"{name}.txt")
         (folder / "ready").touch()
     return folder / "bin/python"
