@@ -115,6 +115,7 @@ def test_an_outcome_may_be_written_as_people_write_it(tmp_path):
         "blank for none": pa.array(np.where(sold, "yes", "")),
         "only for clicks": pa.array(np.where(clicked, sold.astype(int).astype(str), "")),
         "its time": pa.array(np.where(sold, "2025-03-01 10:00:00", "")),
+        "a month's name": pa.array(np.where(sold, "1 March 2025 10:00 +0000", "01/01/1970")),
     }
     figures = []
     for at, column in enumerate(spellings.values()):

@@ -28,7 +28,10 @@ from training.readers.batch import Batch, matching
 from training.readers.label_names import find_label, schema_for_logs
 
 # What databases and languages write for a time that never came
-_NEVER = r"^\s*(NaT|(0000-00-00|0001-01-01|1900-01-01|1969-12-31|1970-01-01|9999-12-31).*)\s*$"
+_NO_YEAR = "(0000|0001|1900|1969|1970|9999)"
+_NEVER = rf"^\s*(NaT\s*$|{_NO_YEAR}[-/.]\d\d[-/.]|\w+[-/. ]+\w+[-/., ]+{_NO_YEAR}\b)"
+_MONTH = "(?i:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+_DATE = rf"^\s*\d+[-/.]\w+[-/.]\d+|\b{_MONTH}\w*\b.*\b\d{{4}}\b"
 _SMALLEST_EPOCH = 1e8
 
 
@@ -54,7 +57,7 @@ def read_as_times(batch: Batch, name: str) -> tuple[Doubles, np.ndarray, np.ndar
     if (status == NOT_A_NUMBER).any():
         column = batch.column(name)
         is_blank |= matching(column, _NEVER)
-        is_time |= matching(column, r"^\s*\d+[-/.]\w+[-/.]\d+") & ~is_blank
+        is_time |= matching(column, _DATE) & ~is_blank
     return numbers, is_blank, is_time
 
 
