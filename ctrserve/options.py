@@ -11,7 +11,7 @@ from typing import Any, Literal, get_args, get_origin
 import click
 from pydantic import BaseModel, ValidationError
 
-from model_store.common.errors import UserError, describe_invalid
+from model_store.common.errors import NotFound, UserError, describe_invalid
 from model_store.registry.endpoints import (
     create_endpoint,
     delete_endpoint,
@@ -98,15 +98,20 @@ def endpoint_options(*, creates: bool = False) -> Decorator:
     def decorate(command: Command) -> Command:
         @wraps(command)
         def run(store: Store, endpoint: str | None, **given: Any) -> Any:
-            if not creates or endpoint is None or find_endpoint(store, endpoint):
-                return command(store=open_endpoint(store, endpoint), **given)
-            created = create_endpoint(store, endpoint, "command line")
-            click.echo(f"Created the endpoint {endpoint!r}.", err=True)
+            if endpoint is None:
+                return command(store=store.default, **given)
+            if is_new := creates and not find_endpoint(store, endpoint):
+                create_endpoint(store, endpoint, "command line")
+                click.echo(f"Created the endpoint {endpoint!r}.", err=True)
+            opened = open_endpoint(store, endpoint)
             try:
-                return command(store=created, **given)
-            except UserError:
-                with suppress(UserError):  # It stays if anything has come to be in it.
-                    delete_endpoint(store, endpoint, "command line")
+                return command(store=opened, **given)
+            except (UserError, OSError):
+                if not find_endpoint(store, endpoint):
+                    raise NotFound(f"The endpoint {endpoint!r} was deleted meanwhile.") from None
+                if is_new:
+                    with suppress(UserError):  # It stays if anything has come to be in it.
+                        delete_endpoint(store, endpoint, "command line")
                 raise
 
         return store_option(endpoint_option(run))

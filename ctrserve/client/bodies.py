@@ -88,6 +88,7 @@ def _arrow_body(frame: Any, context: Record | None) -> Body:
 
 
 def rows_body(rows: Rows, context: Record | None = None) -> Body:
+    context = None if context is None else dict(context)  # Such as a frame's row
     if is_frame(rows):
         return _arrow_body(rows, context)
     if isinstance(rows, Mapping):

@@ -47,6 +47,8 @@ class Lineage(Stored):
     seen_until: float | None = None
     # The same for each further outcome, whose labels come later
     outcomes_seen_until: dict[str, float] = {}
+    # The log in which an outcome's rate last changed. Earlier logs' labels of it are not used.
+    outcomes_changed_in: dict[str, int] = {}
     # How many rows the numbers' knots came from.
     knot_rows: int = 0
     # The part of the calibration's shift that allows for how earlier versions missed the next log

@@ -26,7 +26,7 @@ ALSO = "--also", "sale", "--also", "save"
 
 def scores_of(bundle, table=NEXT):
     scorer = Scorer(bundle)
-    records = [row | {"timestamp": None} for row in features_of(table)]
+    records = [{"timestamp": None} | row for row in features_of(table)]
     return scorer.score_all(encode_records(scorer.encoder, records))
 
 
@@ -234,6 +234,34 @@ def test_an_outcome_s_accepted_rate_is_the_usual_one_from_then_on(market_store, 
     assert sales.mean() == pytest.approx(TRUTH["sale"].mean() / 2, rel=0.15)
 
 
+def test_accepting_another_finding_accepts_no_outcome(market_store, tmp_path):
+    day = replaced(market(8000, seed=1)[0], "price", pa.nulls(8000, pa.float64()))
+    log = write_parquet(tmp_path / "log.parquet", replaced(day, "sale", np.zeros(8000, int)))
+    assert "labels are left out" in run_here(market_store, log, accept=True).reason
+
+
+def test_in_a_growing_log_a_broken_day_and_a_change_each_concern_their_own_rows(tmp_path):
+    days = [
+        on_day(market(6000, seed=day, sale_base=-1.5 + 2 * (day > 3))[0], day) for day in range(8)
+    ]
+    days[2] = replaced(days[2], "sale", np.zeros(6000, days[2]["sale"].type.to_pandas_dtype()))
+    store, log = Store(tmp_path / "store"), tmp_path / "log.parquet"
+    settings = {"fit": {"adapt": False}, "gate": {"margin": 0.05}, "windows": {"sale": DAY}}
+    train(write_parquet(log, exported_on(days, 1)), store.root, "--model", "fm", *ALSO, **settings)
+    jobs = [
+        run_here(store, write_parquet(log, exported_on(days, last)), accept=last == 5)
+        for last in range(2, 8)
+    ]
+    assert ["labels are left out" in job.reason for job in jobs] == [0, 1, 1, 0, 0, 0]
+    assert "nothing new" not in jobs[2].gate.outcomes["sale"].reason
+    assert "is accepted" in jobs[3].reason
+    truth = market(8000, seed=50, sale_base=0.5)[1]
+    for day, job in enumerate(jobs[3:], 6):
+        click, sale, _ = scores_of(store.bundle(job.version), on_day(NEXT, day))
+        share = truth["sale"].sum() / truth["click"].sum()
+        assert sale.sum() / click.sum() == pytest.approx(share, rel=0.1)
+
+
 def test_a_broken_or_absent_outcome_costs_only_its_own_rows(market_store, tmp_path):
     day, absent = market(20_000, seed=1)[0], market(20_000, seed=2)[0].drop_columns("sale")
     halved = with_fewer_sales(day)
@@ -241,7 +269,8 @@ def test_a_broken_or_absent_outcome_costs_only_its_own_rows(market_store, tmp_pa
     for name, table in (("halved", halved), ("absent", absent)):
         job = run_here(market_store, write_parquet(tmp_path / f"{name}.parquet", table))
         assert job.activated
-        assert ("new rows of 'sale' are left out" in job.reason) == (name == "halved")
+        assert ("labels are left out" in job.reason) == (name == "halved")
+        assert ("has no column 'sale'" in job.reason) == (name == "absent")
         assert "nothing new" in job.gate.outcomes["sale"].reason
         after = scores_of(market_store.bundle())
         shares = [each[1] / each[0] for each in (before, after)]

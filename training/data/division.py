@@ -1,6 +1,7 @@
 """What becomes of each row: a log's own, and in a retrain the replayed ones after them."""
 
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +20,15 @@ from training.history.split import RESERVED, SKIPPED, TRAIN, VALID, Split, split
 
 _KEPT_SOURCES = 100
 FEWEST_REPLAYED = 30_000
+
+
+class VettedLabels(NamedTuple):
+    # The log's rows whose label of a further outcome is yet to be learned
+    rows: np.ndarray
+    # Whether the lineage has had some of those rows without it
+    are_news: bool = False
+    # The log in which its rate changed, if a person has just accepted that
+    changed_in: int | None = None
 
 
 @dataclass
@@ -40,10 +50,7 @@ class Retrain:
     accepted: list[str] = field(default_factory=list)
     # How far an accepted change has moved the odds of a click; replayed rows are moved alike.
     odds_change: float = 1.0
-    # The log's rows that the lineage has had. Their further outcomes may have come since.
-    known: np.ndarray | None = None
-    # Those whose rate has changed, as a person has accepted. Their earlier labels are dropped.
-    changed_outcomes: list[str] = field(default_factory=list)
+    vetted: dict[str, VettedLabels] = field(default_factory=dict)  # For each further outcome
 
 
 @dataclass
@@ -117,6 +124,9 @@ def _lineage(intake: Intake, inputs: Inputs, retrain: Retrain, split: Split) -> 
         # Accepting a late log says that its times are the right ones.
         before = None if "late" in retrain.accepted else earlier.seen_until
         lineage.seen_until = max(learned[1], before or -np.inf)
+    for name, vetted in retrain.vetted.items():
+        if vetted.changed_in is not None and retrain.lineage:
+            lineage.outcomes_changed_in[name] = vetted.changed_in
     lineage.parent, lineage.ancestors = None, []
     if parent := retrain.parent:
         lineage.parent = parent.version
@@ -135,24 +145,14 @@ def _rests(counted: np.ndarray, division: Division, recipe: Recipe) -> np.ndarra
     return np.asarray(counted & (draws * counted.sum() > wanted))
 
 
-def newly_labelled(
-    intake: Intake, name: str, new: np.ndarray, known: np.ndarray | None, lineage: Lineage | None
-) -> np.ndarray:
-    """Of the log's `new` rows, and of those `known` ones whose window has closed since."""
-    if known is not None and lineage and intake.times is not None:
-        new = new | known & (intake.times > lineage.outcomes_seen_until.get(name, -np.inf))
-    return np.asarray(new & ~np.isnan(intake.outcomes.also[name]))
-
-
 def _replayed_labels(name: str, intake: Intake, retrain: Retrain, history: History) -> Doubles:
     """A sampled row that the log brings again may by now have its label."""
-    ids = history.facts.ids
-    labels = np.array(history.also.get(name, np.full(len(ids), np.nan)))
-    if name in retrain.changed_outcomes:
-        labels[:] = np.nan
-    is_labelled = newly_labelled(intake, name, retrain.new, retrain.known, retrain.lineage)
-    _, sampled, logged = np.intersect1d(ids, intake.hashed.ids[is_labelled], return_indices=True)
-    labels[sampled] = intake.outcomes.also[name][is_labelled][logged]
+    ids, vetted = history.facts.ids, retrain.vetted[name]
+    labels = np.full(len(ids), np.nan)
+    if name in history.also and vetted.changed_in is None:
+        labels[:] = history.also[name]
+    _, sampled, logged = np.intersect1d(ids, intake.hashed.ids[vetted.rows], return_indices=True)
+    labels[sampled] = intake.outcomes.also[name][vetted.rows][logged]
     return labels
 
 

@@ -237,7 +237,7 @@ def take_in_new(
     for note in reading.notes:
         say(note)
     intake = take_in(log, schema, reading.recipe, hashed_columns)
-    intake.notes += relate_to_clicks(schema, intake.outcomes, reading.schema)
+    intake.notes += relate_to_clicks(log, schema, intake.outcomes, reading.schema)
     for note in intake.notes:
         say(note)
     intake.notes[:0] = reading.notes

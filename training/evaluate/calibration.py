@@ -43,7 +43,7 @@ def _centre(logits: Doubles, outcomes: Outcomes) -> tuple[float, float]:
     return float(np.average(logits, weights=spreads)), float(1 / spreads.sum())
 
 
-def _shift(logits: Doubles, outcomes: Outcomes, scale: float) -> float:
+def level_shift(logits: Doubles, outcomes: Outcomes, scale: float) -> float:
     """The shift at which predicted and observed clicks are equal."""
     return float(_newton(logits, outcomes, np.array([scale, 0.0]), np.array([1e12, 1e-3]))[1])
 
@@ -65,8 +65,8 @@ def calibrate(
     prior = np.array([parent.scale if parent else 1.0, centre])
     precision = np.array([(_SCALE_DRIFT if parent else _SCALE_SPREAD) ** -2, 1e-3])
     scale = max(_newton(held[0] - centre, held[1], prior, precision)[0], _SMALLEST_SCALE)
-    expected = _shift(*train, scale)
-    gap = _shift(*recent, scale) - expected
+    expected = level_shift(*train, scale)
+    gap = level_shift(*recent, scale) - expected
     # Recent rows that disagree beyond chance are believed.
     chance = max(_centre(*recent)[1], daily_variance)
     spread = max(_LEVEL_SPREAD**2, gap**2 - 3 * chance)

@@ -2,9 +2,8 @@
 
 import dataclasses
 import math
-from contextlib import suppress
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 
 import numpy as np
 
@@ -15,8 +14,7 @@ from model_store.recipe import Recipe
 from model_store.registry.jobs import DataCheck, Finding, RetrainRequest
 from model_store.registry.store import Store
 from model_store.scoring.scorer import Scorer
-from training.common.keys import are_among
-from training.data.division import Retrain, newly_labelled, split_new_rows
+from training.data.division import Retrain, split_new_rows
 from training.data.intake import Intake
 from training.data.prepare import rows_learned
 from training.evaluate.data_check import check_log
@@ -29,7 +27,7 @@ from training.history.history import History, learned_by
 from training.history.split import RESERVED
 from training.history.suspects import find_suspects, held_rows, replaces_suspect
 from training.jobs.start import Start, fits_weights_of, trains_alike
-from training.outcomes.judging import doubt_rate
+from training.outcomes.vetting import Vetting
 
 _SAME_END_SECONDS = 600
 
@@ -107,8 +105,7 @@ class Planner:
             self._check_rows(plan.checked, plan)
             self._name_corrections(known, plan.checked)
         retrain.new = ~retrain.skipped
-        retrain.known = known
-        self._check_outcomes(plan.checked, known, retrain)
+        self._vet_outcomes(plan.checked, known, retrain)
         if self._goes_on:
             self._go_on(known, plan)
         retrain.accepted = list(dict.fromkeys(finding.check for finding in self._check.findings))
@@ -196,34 +193,23 @@ class Planner:
             self._check.findings = findings
             plan.suspect = suspect
 
-    def _awaited(self, outcome: str, known: np.ndarray) -> np.ndarray:
-        """The rows that the lineage had without this outcome's label, and that now have one."""
-        intake, history = self._intake, self._history
-        if not history or outcome not in history.also:
-            return self._nothing
-        unlabelled = history.facts.ids[np.isnan(history.also[outcome])]
-        rows = known & are_among(intake.hashed.ids, unlabelled)
-        return np.asarray(rows & ~np.isnan(intake.outcomes.also[outcome]))
-
-    def _check_outcomes(self, new: np.ndarray, known: np.ndarray, retrain: Retrain) -> None:
-        """A broken feed of conversions costs only their rows, and the clicks go on."""
-        intake, (rows_from, version) = self._intake, self._start
-        for outcome in intake.schema.outcomes:
-            rows = newly_labelled(intake, outcome.name, new, known, rows_from.manifest.lineage)
-            if known.all():
-                rows = rows | self._awaited(outcome.name, known)
-            note = None
-            if version.schema.outcome(outcome.name) and rows.any():
-                with suppress(UserError):  # The clicks' check has said that it cannot score them.
-                    rate = self._recipe.negative_rate
-                    note = doubt_rate(Scorer(version), outcome, intake, rows, rate)
-            labels = intake.outcomes.also[outcome.name]
-            if note and self._request.accept:
-                labels[~rows] = np.nan
-                retrain.changed_outcomes.append(outcome.name)
-            elif note:
-                labels[rows] = np.nan
-                self._check.notes.append(note)
+    def _vet_outcomes(self, new: np.ndarray, known: np.ndarray, retrain: Retrain) -> None:
+        if not (outcomes := self._intake.schema.outcomes):
+            return
+        rows_from, version = self._start
+        vetting = Vetting(self._intake, new, known, rows_from.manifest.lineage, self._history)
+        # Where the log is held for something else, that is what a person has seen and accepted.
+        accept = self._request.accept and not self._check.findings
+        for outcome in outcomes:
+            vet = partial(
+                vetting.vet, outcome, negative_rate=self._recipe.negative_rate, accept=accept
+            )
+            try:
+                vetted = vet(Scorer(version) if version.schema.outcome(outcome.name) else None)
+            except UserError:  # The clicks' check has said that it cannot score them.
+                vetted = vet(None)
+            retrain.vetted[outcome.name] = vetted
+        self._check.notes += vetting.notes
 
     def _name_corrections(self, known: np.ndarray, new: np.ndarray) -> None:
         """If most of a log is known, and the rest lies among it, the rest alone looks broken."""
@@ -245,8 +231,8 @@ class Planner:
         )
         if known.all():
             retrain.is_repeat = True
-            awaited = (self._awaited(each.name, known) for each in self._intake.schema.outcomes)
-            if trains_alike(rows_from, self._recipe) and not any(map(np.any, awaited)):
+            has_labels = any(each.are_news for each in retrain.vetted.values())
+            if trains_alike(rows_from, self._recipe) and not has_labels:
                 message = f"it brings nothing new: {rows_from.version} has had all of its rows"
                 self._check.findings.append(Finding(check="overlap", message=message))
             notes.append("The log has been learned already, so training on it starts cold.")

@@ -1,4 +1,4 @@
-"""A retrain's further outcomes: whether their new labels can be trusted, and their verdicts.
+"""The verdicts on a retrain's further outcomes.
 
 One that follows a click is judged on the clicks alone. Its rows are days old, and the click rate
 of those days says nothing against today's model.
@@ -20,16 +20,14 @@ from training.data.intake import Intake
 from training.evaluate.gate import Gate
 from training.evaluate.scoring import score_all, some_of
 
-# A rate is doubted if it is off by this factor, and by this many standard errors beyond it.
-_USUAL_FACTOR = 1.3
-_ERRORS = 3
 _SURE = sigmoid(np.array([-MAX_LOGIT, MAX_LOGIT]))
 
 
-def _scored(
+def scored(
     scorers: list[Scorer], outcome: Outcome, intake: Intake, rows: np.ndarray, negative_rate: float
-) -> tuple[list[Doubles], Outcomes]:
-    """Each version's probabilities for those of the rows that tell of it, and what happened."""
+) -> tuple[list[Doubles], Outcomes, np.ndarray]:
+    """Each version's probabilities for those of the rows that tell of it; what happened; and which
+    rows those are."""
     found = intake.outcomes.before_sampling(negative_rate)
     found = found.of(outcome.name, given_click=outcome.after_click)
     chosen = some_of(intake.log, rows & (found.weights > 0))
@@ -39,23 +37,7 @@ def _scored(
         every = score_all(scorer, intake.log, chosen)
         own = every[1 + names.index(fold_name(outcome.name))]
         scores.append(np.clip(own / every[0] if outcome.after_click else own, *_SURE))
-    return scores, found.take(chosen[: len(rows)])
-
-
-def doubt_rate(
-    scorer: Scorer, outcome: Outcome, intake: Intake, rows: np.ndarray, negative_rate: float
-) -> str | None:
-    """Why these rows' labels should not be learned, if they should not."""
-    (scores,), found = _scored([scorer], outcome, intake, rows, negative_rate)
-    expected, observed = float(scores @ found.weights), float(found.labels @ found.weights)
-    error = float(np.linalg.norm(found.weights * (found.labels - scores))) + 1
-    low, high = expected / _USUAL_FACTOR, expected * _USUAL_FACTOR
-    if low - _ERRORS * max(error, expected**0.5) <= observed <= high + _ERRORS * error:
-        return None
-    return (
-        f"The new rows of {quoted(outcome.name)} are left out: it came {observed:,.0f} times, "
-        f"where {scorer.version} expects {expected:,.0f}. If that is real, retrain with `accept`."
-    )
+    return scores, found.take(chosen[: len(rows)]), chosen[: len(rows)]
 
 
 def judge_outcomes(
@@ -80,7 +62,9 @@ def judge_outcomes(
         elif outcome.name not in rows:
             found = own.verdict("undecided", "it has learned nothing new")
         else:
-            scores, happened = _scored(scorers, outcome, intake, rows[outcome.name], negative_rate)
+            scores, happened, _ = scored(
+                scorers, outcome, intake, rows[outcome.name], negative_rate
+            )
             found = own.judge(scores[0], scores[1], happened)
         verdict.outcomes[outcome.name] = found
         if found.verdict == "worse" and verdict.verdict != "worse":

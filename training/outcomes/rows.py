@@ -9,7 +9,7 @@ from model_store.features.outcomes import Outcome
 from model_store.recipe import Recipe
 from training.common.keys import are_among
 from training.common.outcomes import Outcomes
-from training.data.division import Retrain, newly_labelled, validate_on_both_classes
+from training.data.division import Retrain, validate_on_both_classes
 from training.data.prepare import Prepared, encode_log
 from training.data.rows import Rows, Shards
 from training.history.split import RESERVED, SKIPPED, TRAIN, VALID, split_rows
@@ -35,10 +35,9 @@ class OutcomeRows:
         self._recipe = recipe
         self._own = len(data.intake.outcomes.labels)  # The replayed rows follow those.
         self._found = data.division.outcomes.before_sampling(recipe.negative_rate)
-        known, lineage = (retrain.known, retrain.lineage) if retrain else (None, None)
-        new = newly_labelled(
-            data.intake, outcome.name, data.division.new[: self._own], known, lineage
-        )
+        new = data.division.new[: self._own] & ~np.isnan(data.intake.outcomes.also[outcome.name])
+        if retrain and outcome.name in retrain.vetted:
+            new |= retrain.vetted[outcome.name].rows
         self.new = np.pad(new, (0, len(self._found.labels) - self._own))
         self.sides = self._earlier_sides()
         # Otherwise validation draws on earlier rows too, which the parent's tower has learned.

@@ -18,10 +18,11 @@ from training.common.outcomes import Outcomes
 from training.data.division import Retrain
 from training.data.prepare import Prepared
 from training.data.rows import Rows, Shards
-from training.evaluate.calibration import ScoredRows, calibrate
+from training.evaluate.calibration import ScoredRows, calibrate, level_shift
 from training.fit.loop import Fitter
 from training.fit.strategies.adaptation import Fitted, is_small, is_taught
 from training.fit.strategies.warm_start import carry_over
+from training.fit.unreached import find_unreached
 from training.models.click_model import ClickModel
 from training.models.outcome_model import Shared, TowerWeights, take_towers, with_towers
 from training.outcomes.fitting import FittedTower, Logits, TowerFitter
@@ -47,6 +48,12 @@ class _Earlier:
     weights: TowerWeights
     logits: Logits
     calibration: Calibration
+
+    def levelled(self, rows: Rows) -> TowerWeights:
+        """Or the fit would ascribe a new rate to what these rows share, such as their weekday."""
+        tower = copy.deepcopy(self.weights.tower)
+        tower.bias.data += level_shift(self.logits(rows), rows.outcomes, scale=1.0)
+        return self.weights._replace(tower=tower)
 
 
 def _earlier_towers(retrain: Retrain | None, data: Prepared, fitter: Fitter) -> dict[str, _Earlier]:
@@ -129,18 +136,20 @@ class TowerBuilder:
         earlier = self._earlier.get(outcome.name) if own.validates_on_new else None
         valid = labelled("valid")
         everything = replace(
-            self._fitter, train=train, valid=labelled("valid", False), warm=bool(earlier)
+            self._fitter,
+            train=train,
+            valid=labelled("valid", False),
+            warm=bool(earlier),
+            unreached=find_unreached(self._data.schema, train.sample()),
         )
         clicked = None
         if outcome.after_click:
             clicked = replace(
                 self._fitter, train=own.encode_clicked(folder / "clicks"), valid=valid
             )
-        tower = self._fit(
-            TowerFitter(
-                everything, clicked, shared, earlier.weights if earlier else None, outcome.name
-            )
-        )
+        sample = (clicked or everything).train.sample(_TRAINING_SAMPLE_ROWS)
+        start = earlier.levelled(sample) if earlier else None
+        tower = self._fit(TowerFitter(everything, clicked, shared, start, outcome.name))
 
         def scored(rows: Rows) -> ScoredRows:
             return tower.model.tower_logits(rows), rows.outcomes
@@ -149,7 +158,7 @@ class TowerBuilder:
         calibration = calibrate(
             (tower.stand_in(valid), valid.outcomes),
             scored(recent if recent.outcomes.has_both_classes else valid),
-            scored((clicked or everything).train.sample(_TRAINING_SAMPLE_ROWS)),
+            scored(sample),
             negative_rate=1.0,
             parent=earlier.calibration if earlier else None,
         )
@@ -184,7 +193,8 @@ class TowerBuilder:
                 weights, result = self._learn(own, shared, created(workspace / f"outcome-{at}"))
                 done.reserved[outcome.name] = own.reserved
                 if own.seen_until is not None:
-                    data.division.lineage.outcomes_seen_until[outcome.name] = own.seen_until
+                    seen = data.division.lineage.outcomes_seen_until
+                    seen[outcome.name] = max(own.seen_until, seen.get(outcome.name, -np.inf))
             else:
                 weights, result = self._keep(outcome, shared)
             towers.append(weights)

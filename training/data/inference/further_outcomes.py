@@ -39,7 +39,9 @@ def named_outcomes(log: Log, reading: Reading, schema: Schema) -> list[Outcome]:
     return outcomes
 
 
-def relate_to_clicks(schema: Schema, found: Outcomes, base: Schema | None) -> Iterator[str]:
+def relate_to_clicks(
+    log: Log, schema: Schema, found: Outcomes, base: Schema | None
+) -> Iterator[str]:
     """Sets `after_click`, once for a lineage. Yields what the user should know."""
     for outcome in schema.outcomes:
         labels, weights, *_ = found.of(outcome.name)
@@ -56,5 +58,7 @@ def relate_to_clicks(schema: Schema, found: Outcomes, base: Schema | None) -> It
             yield f"{unclicked:.0%} of {name} came without a click, and are not predicted."
         if outcome.window and not schema.time:
             yield f"The log has no event time, so all of its windows for {name} count as closed."
-        if unknown := np.isnan(found.also[outcome.name]).sum():
+        if not log.has(outcome.name):
+            yield f"The log has no column {name}, so that outcome learns nothing from it."
+        elif unknown := np.isnan(found.also[outcome.name]).sum():
             yield f"{unknown:,} rows are not used for {name}: it is blank, or its window is open."
