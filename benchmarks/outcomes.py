@@ -133,7 +133,7 @@ class Shoppers:
 
 
 def delayed(options):
-    """A real service, with a day played in `--day-seconds`."""
+    """A real service, with a day played in `--day-seconds`, which must outlast a retrain."""
     store = Store(options.work / "delayed")
     shutil.rmtree(store.root, ignore_errors=True)
     pq.write_table(market(options.day_rows * 2)[0], log := options.work / "market.parquet")
@@ -150,9 +150,8 @@ def delayed(options):
     )
     logging = {"log_impressions": True, "feedback_key": "key", "attribution_seconds": 3}
     with Server(store.root, job_worker=True, env={"OMP_NUM_THREADS": "1"}, **logging) as server:
-        server.admin.put(
-            "/schedule", json={"every_seconds": options.day_seconds}
-        ).raise_for_status()
+        schedule = {"every_seconds": options.day_seconds, "last_seconds": 2 * window}
+        server.admin.put("/schedule", json=schedule).raise_for_status()
         shoppers = Shoppers(server, options)
         days = [shoppers.live_a_day(day) for day in range(DAYS)]
         jobs = server.admin.get("/jobs").json()["jobs"]
@@ -179,6 +178,6 @@ if __name__ == "__main__":
         "cost": cost,
         "delayed": delayed,
     }
-    options = common.arguments(__doc__, parts, data=Path, day_seconds=20, day_rows=40_000)
+    options = common.arguments(__doc__, parts, data=Path, day_seconds=30, day_rows=40_000)
     for part in options.only:
         parts[part](options)
