@@ -79,7 +79,7 @@ def cost(options):
 
 
 class Shoppers:
-    """Each day their tastes move a little and they buy more. A sale comes up to days later."""
+    """Each day their tastes move by `shift`, and the logit of a sale by `growth`. It comes late."""
 
     def __init__(self, server, options):
         self.server, self.options = server, options
@@ -102,7 +102,8 @@ class Shoppers:
         """The sales that were predicted, observed and truly expected; and the last version."""
         seconds, rows = self.options.day_seconds, self.options.day_rows
         started = time.time()
-        table, truth = market(rows, seed=100 + day, shift=0.01 * day, sale_base=-1.5 + 0.02 * day)
+        shift, growth = self.options.shift * day, self.options.growth * day
+        table, truth = market(rows, seed=100 + day, shift=shift, sale_base=-1.5 + growth)
         records, clicked, sold = (
             features_of(table),
             table["click"].to_numpy(),
@@ -178,6 +179,8 @@ if __name__ == "__main__":
         "cost": cost,
         "delayed": delayed,
     }
-    options = common.arguments(__doc__, parts, data=Path, day_seconds=30, day_rows=40_000)
+    options = common.arguments(
+        __doc__, parts, data=Path, day_seconds=30, day_rows=40_000, shift=0.01, growth=0.02
+    )
     for part in options.only:
         parts[part](options)
