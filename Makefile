@@ -23,5 +23,5 @@ lint: .venv/has-dev
 	$(PYTHON) -m venv .venv
 
 .venv/has-%: pyproject.toml constraints.txt | .venv/bin/python
-	.venv/bin/pip install --quiet --no-compile --constraint constraints.txt --editable '.[train,$*]'
+	.venv/bin/pip install --quiet --constraint constraints.txt --editable '.[train,$*]'
 	touch $@
