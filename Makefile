@@ -1,5 +1,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(CURDIR)/.tools/bin:$(PATH)
+# Only what is imported gets compiled, and once: the tests start hundreds of processes.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test tools lint
 
@@ -23,5 +25,5 @@ lint: .venv/has-dev
 	$(PYTHON) -m venv .venv
 
 .venv/has-%: pyproject.toml constraints.txt | .venv/bin/python
-	.venv/bin/pip install --quiet --constraint constraints.txt --editable '.[train,$*]'
+	.venv/bin/pip install --quiet --no-compile --constraint constraints.txt --editable '.[train,$*]'
 	touch $@

@@ -86,7 +86,9 @@ def worker(starter: bool, **given: Any) -> None:
     type=click.Path(file_okay=False, path_type=Path),
     help="Only write a synthetic log with times, and its tables, into this folder",
 )
-@click.option("--sales", is_flag=True, help="Give --write-log the outcomes `sale` and `save`")
+@click.option(
+    "--sales", is_flag=True, help="Give --write-log times, and the outcomes `sale` and `save`"
+)
 @click.option(
     "--rows", type=click.IntRange(1), default=30_000, show_default=True, help="Rows to write"
 )
@@ -109,12 +111,12 @@ def demo(
         from pyarrow.csv import write_csv
 
         from training.synthetic import shop
-        from training.synthetic.market import market
+        from training.synthetic.market import market, until_now
 
         if write_log.exists():
             raise UserError(f"{write_log} exists; choose another file.")
         if sales:
-            write_csv(market(rows, seed)[0], write_log)
+            write_csv(until_now(market(rows, seed)[0], days=14), write_log)
         else:
             shop().write_csv(write_log, rows, seed)
         return

@@ -26,6 +26,7 @@ NOT_RECORDS = {
     "windows",
     "outcomes",
     "outcomes_seen_until",
+    "outcomes_changed_in",
     "metrics",
     "importance",
     "network",

@@ -1,5 +1,6 @@
 """The synthetic shop with further outcomes: a sale needs a click, and a save does not."""
 
+import time
 from typing import Any
 
 import numpy as np
@@ -31,6 +32,12 @@ def market(
     table = table.append_column("sale", [sold.astype(np.int8)])
     table = table.append_column("save", [(random.random(rows) < saves).astype(np.int8)])
     return table, {"click": clicks, "sale": clicks * given_click, "save": saves}
+
+
+def until_now(table: pa.Table, days: int) -> pa.Table:
+    """With a `timestamp`, spread evenly over the last days."""
+    seconds = time.time() + np.linspace(-days * 86_400, 0, len(table))
+    return table.append_column("timestamp", [seconds.astype(np.int64)])
 
 
 def features_of(table: pa.Table) -> list[dict[str, Any]]:

@@ -59,7 +59,7 @@ def test_every_form_of_reply_has_every_outcome(original_market_store):
 def test_a_late_outcome_is_joined_and_is_no_negative_until_its_window_closes(tmp_path):
     log = write_parquet(tmp_path / "log.parquet", market(3000)[0])
     also = "--also", "sale", "--also", "save", "--window", "sale=9"
-    train(log, tmp_path / "store", "--model", "lr", *also)
+    train(log, tmp_path / "store", "--model", "lr", *also, time=False)
     with Server(tmp_path / "store", **LOGGING, attribution_seconds=1, monitor_seconds=10) as server:
         first, second = (server.predict(RECORDS[:4]) for _ in range(2))
         ids = first["request_id"], second["request_id"]
