@@ -10,7 +10,7 @@ demo: .venv/has-train
 
 test:
 	$(MAKE) --jobs=2 lint tools
-	.venv/bin/pytest -n 2 --dist loadfile
+	.venv/bin/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 tools: .venv/has-dev
 	sh scripts/install-test-tools.sh

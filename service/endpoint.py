@@ -6,6 +6,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
+import structlog
+
 from model_store.common.failures import Failures
 from model_store.registry.heartbeats import Presence, Statistics
 from model_store.registry.paths import created
@@ -26,6 +28,8 @@ from service.telemetry.vitals import Vitals
 
 if TYPE_CHECKING:
     from service.scoring.redis_cache import RedisCache
+
+_log = structlog.get_logger()
 
 
 class Shared(NamedTuple):
@@ -71,6 +75,8 @@ class Endpoint:
     def _load(self, version: str) -> LoadedVersion:
         settings, device, _, _, cache = self._shared
         scorer = Scorer(self.store.bundle(version), device, settings.threads or 1)
+        if scorer.refused_int8:
+            _log.warning("int8 differs from its probes here, so float32 serves", version=version)
         memory = self.memory.memory
         memory.refresh()
         tiers = None

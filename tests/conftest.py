@@ -13,6 +13,7 @@ from harness.server import Server
 from model_store.registry.store import Store
 from tests.helpers import (
     COUNTERS,
+    LARGE_STEPS,
     records_of,
     score,
     train,
@@ -112,7 +113,17 @@ def original_market_store(tmp_path_factory):
     """v1, which also predicts sales and saves."""
     folder = tmp_path_factory.mktemp("market")
     log = write_parquet(folder / "log.parquet", market(30_000)[0])
-    train(log, folder / "store", "--model", "fm", "--also", "sale", "--also", "save")
+    train(
+        log,
+        folder / "store",
+        "--model",
+        "fm",
+        "--also",
+        "sale",
+        "--also",
+        "save",
+        fit=LARGE_STEPS,
+    )
     return folder / "store"
 
 

@@ -28,6 +28,7 @@ from training.models.base import Shape
 from training.synthetic.living_shop import LivingShop
 
 QUICK = {"adapt": False, "epochs": 3, "batch_size": 256}
+LARGE_STEPS = {"batch_size": 1024}  # For lineages that many retrains go on from
 
 
 def ctrserve(*arguments):

@@ -33,6 +33,8 @@ def open_session(
     # Memory plans are kept for each batch size, and batch sizes vary freely.
     options.enable_mem_pattern = False
     options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Without VNNI, int8 sums would saturate, and so differ from one CPU to another.
+    options.add_session_config_entry("session.x64quantprecision", "1")
     cuda_options = {"use_tf32": 0, "enable_cuda_graph": int(capture)}
     provider = (_CUDA, cuda_options) if device == "cuda" else "CPUExecutionProvider"
     session = ort.InferenceSession(graph, options, [provider], enable_fallback=False)

@@ -88,6 +88,7 @@ class Scorer:
         self.version = bundle.version
         self.device = device
         self.precision = "float32"
+        self.refused_int8 = False
         self._first_slots = np.array(bundle.schema.first_slots)
         self.batch_limit = BATCH_RECORDS * threads
         self._on_device: BoundGraph | None = None
@@ -129,6 +130,7 @@ class Scorer:
                 if gap(probes.int8_probabilities) <= _PROBE_TOLERANCE:
                     self.precision = "int8"
                     return
+                self.refused_int8 = True
             self._run = load_graph(path / file_names.GRAPH, threads)
         if not (found := gap(probes.probabilities)) <= _PROBE_TOLERANCE:
             raise UserError(f"its probe records score {found:.2g} logits from what was recorded")

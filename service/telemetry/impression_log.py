@@ -9,6 +9,7 @@ from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
+import pyarrow as pa
 import structlog
 
 from model_store.common.compiled import DoubleMatrix, Doubles
@@ -144,6 +145,8 @@ class ImpressionLog(threading.Thread):
         self.join()
 
     def run(self) -> None:
+        # Arrow imports pandas for its first array. The first feedback must not wait for that.
+        pa.array([0])
         is_last = False
         while not is_last:
             is_last = self.has_started.is_set() and self._stopping.wait(

@@ -128,7 +128,9 @@ def test_it_retries_only_what_is_safe_to_retry(monkeypatch, call, failure, attem
 
 def test_retrain_exits_with_the_verdict(market_store, tmp_path):
     good, few = market(20_000, seed=1)[0], market(300, seed=2)[0]
-    (tmp_path / "fm.toml").write_text('model = "fm"\nalso = ["sale", "save"]\nfit.adapt = false')
+    (tmp_path / "fm.toml").write_text(
+        'model = "fm"\nalso = ["sale", "save"]\nfit = {adapt = false, epochs = 1}'
+    )
     with Server(market_store.root, job_worker=True) as server, Client(server.url, **KEYS) as client:
 
         def retrain(table, *more):

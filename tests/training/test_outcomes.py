@@ -14,7 +14,7 @@ from model_store.registry.rollout import Rollout
 from model_store.registry.store import Store
 from model_store.scoring.bound_graph import BoundGraph
 from model_store.scoring.scorer import Scorer
-from tests.helpers import ctrserve, evaluate, run_here, train, write_parquet
+from tests.helpers import LARGE_STEPS, ctrserve, evaluate, run_here, train, write_parquet
 from training.common.metrics import auc
 from training.common.outcomes import Outcomes
 from training.synthetic.market import features_of, market
@@ -56,7 +56,17 @@ def test_each_outcome_is_learned_and_the_click_model_is_as_without_them(market_s
     ]
     assert_near_the_truth(bundle, auc_gap=0.06)
     log = write_parquet(tmp_path / "log.parquet", market(30_000)[0])
-    train(log, market_store.root, "--model", "fm", "--ignore", "sale", "--ignore", "save")
+    train(
+        log,
+        market_store.root,
+        "--model",
+        "fm",
+        "--ignore",
+        "sale",
+        "--ignore",
+        "save",
+        fit=LARGE_STEPS,
+    )
     np.testing.assert_allclose(
         scores_of(market_store.bundle("v2"))[0], scores_of(bundle)[0], rtol=1e-5
     )
@@ -246,7 +256,7 @@ def test_in_a_growing_log_a_broken_day_and_a_change_each_concern_their_own_rows(
     ]
     days[2] = replaced(days[2], "sale", np.zeros(6000, days[2]["sale"].type.to_pandas_dtype()))
     store, log = Store(tmp_path / "store"), tmp_path / "log.parquet"
-    settings = {"fit": {"adapt": False}, "gate": {"margin": 0.05}, "windows": {"sale": DAY}}
+    settings = {"fit": LARGE_STEPS, "gate": {"margin": 0.05}, "windows": {"sale": DAY}}
     train(write_parquet(log, exported_on(days, 1)), store.root, "--model", "fm", *ALSO, **settings)
     jobs = [
         run_here(store, write_parquet(log, exported_on(days, last)), accept=last == 5)

@@ -45,6 +45,7 @@ class TestInt8:
         path.write_text(json.dumps(probes))
         quantised.manifest.checksums[file_names.PROBES] = checksum(path)
         assert Scorer(quantised).precision == "float32"
+        assert Scorer(quantised).refused_int8
 
     def test_it_is_dropped_when_it_costs_accuracy(self, log, tmp_path, monkeypatch):
         monkeypatch.setattr("training.export.bundling._INT8_AUC_LOSS", -1)

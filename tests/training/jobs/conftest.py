@@ -4,7 +4,7 @@ import pytest
 
 from benchmarks.common import days
 from model_store.registry.store import Store
-from tests.helpers import run_here, write_parquet
+from tests.helpers import LARGE_STEPS, run_here, write_parquet
 from training.synthetic import shop
 
 
@@ -32,7 +32,7 @@ class Days:
 def first_day(tmp_path_factory):
     folder = tmp_path_factory.mktemp("first")
     first = Days(folder, Store(folder / "store"))
-    assert first.send(0, "monday.parquet", model="fm").activated
+    assert first.send(0, "monday.parquet", model="fm", fit=LARGE_STEPS).activated
     return first.store.root
 
 
