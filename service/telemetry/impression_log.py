@@ -9,7 +9,6 @@ from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
 import structlog
 
 from model_store.common.compiled import DoubleMatrix, Doubles
@@ -145,6 +144,8 @@ class ImpressionLog(threading.Thread):
         self.join()
 
     def run(self) -> None:
+        import pyarrow as pa
+
         # Arrow imports pandas for its first array. The first feedback must not wait for that.
         pa.array([0])
         is_last = False
