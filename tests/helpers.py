@@ -8,12 +8,15 @@ import signal
 import socket
 from contextlib import ExitStack
 
+import httpx
 import numpy as np
+import psutil
 import pyarrow.parquet as pq
 import tomli_w
 from click.testing import CliRunner
 
 from ctrserve.cli import commands
+from harness.processes import wait_for
 from model_store.bundle import file_names
 from model_store.common.files import locked
 from model_store.features.cells import values
@@ -137,9 +140,10 @@ def send_at_once(server, requests):
     with ExitStack() as stack:
         address = "127.0.0.1", server.port
         connections = [stack.enter_context(socket.create_connection(address)) for _ in requests]
-        for _ in range(3):  # Turns of its loop, in which it accepts them all
-            server.client.get("/healthz")
+        # On a new connection, which is accepted after all of those
+        httpx.get(f"{server.url}/healthz", trust_env=False, timeout=60)
         server.process.send_signal(signal.SIGSTOP)
+        wait_for(lambda: server.family()[0].status() == psutil.STATUS_STOPPED)
         for connection, request in zip(connections, requests, strict=True):
             connection.sendall(request)
         server.process.send_signal(signal.SIGCONT)

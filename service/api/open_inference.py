@@ -13,6 +13,7 @@ from model_store.features.schema import Schema
 from service.scoring.engine import Engine
 from service.scoring.loaded_version import LoadedVersion
 from service.scoring.version_watcher import VersionWatcher
+from service.side_threads import aside
 from service.telemetry.impression_log import Scored
 
 _HEADER_LENGTH = "Inference-Header-Content-Length"
@@ -124,11 +125,14 @@ def model_routes(engine: Engine, watcher: VersionWatcher) -> APIRouter:
         names = _output_names(active(request).schema)
         body = await request.body()
         payload = TensorPayload.of(body, _header_length(request, body))
-        if unknown := [each for each in payload.inference.outputs if each not in names]:
+        inference = (
+            payload.inference if payload.is_quick else await aside(lambda: payload.inference)
+        )
+        if unknown := [each for each in inference.outputs if each not in names]:
             known = " or ".join(map(repr, names))
             raise UserError(f"There is no output {quoted(unknown[0])}; ask for {known}.")
         scored, _ = await engine.score(payload, allow_canary="version" not in request.path_params)
-        outputs, raw = _outputs(scored, payload.inference)
+        outputs, raw = _outputs(scored, inference)
         parameters = {"request_id": scored.request_id}
         if cause := scored.lacking_counters:
             parameters["counters"] = cause
@@ -136,7 +140,7 @@ def model_routes(engine: Engine, watcher: VersionWatcher) -> APIRouter:
             {
                 "model_name": name,
                 "model_version": scored.version,
-                "id": payload.inference.id or scored.request_id,
+                "id": inference.id or scored.request_id,
                 "parameters": parameters,
                 "outputs": outputs,
             }

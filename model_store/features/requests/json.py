@@ -2,7 +2,6 @@
 
 import codecs
 import re
-import secrets
 import sys
 from collections.abc import Iterator, Sequence, Sized
 from typing import Any, ClassVar, NamedTuple
@@ -20,7 +19,7 @@ from model_store.features.requests.json_columns import UnparsedColumns, as_recor
 from model_store.features.requests.json_text import (
     JsonArray,
     count_objects,
-    longest_array,
+    outline,
     standard_json,
 )
 from model_store.features.requests.layouts import KeyLayout, Layouts, body_decoder
@@ -36,6 +35,7 @@ from model_store.features.requests.payload import Decoded
 
 # Each record becomes a row with a place for every key, so empty ones are not free.
 _QUICK_OBJECTS = 1024
+_USUAL_KEYS = 64  # Each record gets a value for every key, so with more keys fewer are quick.
 _PIECE_BYTES = 256 << 10
 _FORM = (
     'The body has the form {"records": [{...}, ...], "context": {...}}, or has '
@@ -44,7 +44,6 @@ _FORM = (
 _NULL = msgspec.Raw(b"null")
 # As JavaScript writes a text that was cut inside an emoji
 _HALF_A_PAIR = re.compile(rb"(?i)\\ud[89ab]..(?!\\ud[c-f])")
-_STAND_IN = b'"%b"' % secrets.token_hex(8).encode()
 _ANY_KEYS = body_decoder(list[dict[str, Any]], dict[str, Any] | None)
 _UNPARSED = body_decoder(msgspec.Raw, msgspec.Raw, msgspec.Raw, _NULL)
 _UNPARSED_RECORDS = body_decoder(list[msgspec.Raw], msgspec.Raw, msgspec.Raw, _NULL)
@@ -73,12 +72,14 @@ def _require_one_form(has_records: bool, has_columns: bool) -> None:
 
 
 def _rows_of_records(
-    layouts: Layouts, records: list[dict[str, Any]]
+    layouts: Layouts, records: list[dict[str, Any]], most: int
 ) -> tuple[KeyLayout, list[Row]]:
     check_keys(max(map(len, records)))
     if nesting := layouts.latest.encoder.schema.nesting:
         records = list(map(nesting.flat, records))
     layout = layouts.covering(dict.fromkeys(key for record in records for key in record))
+    if len(records) * len(layout.keys) > most * _USUAL_KEYS:
+        raise _ManyRecords
     return layout, [tuple([record.get(key, ABSENT) for key in layout.keys]) for record in records]
 
 
@@ -89,7 +90,7 @@ def _rows_of_columns(
     if (size := common_length({name: len(values) for name, values in columns.items()})) > most:
         raise _ManyRecords
     if layouts.latest.encoder.schema.nesting:
-        return _rows_of_records(layouts, [context, *as_records(columns, range(size))])
+        return _rows_of_records(layouts, [context, *as_records(columns, range(size))], most)
     layout = layouts.covering(dict.fromkeys([*context, *columns]))
     absent = [ABSENT] * size
     rows = zip(*[columns.get(key, absent) for key in layout.keys], strict=True)
@@ -99,7 +100,7 @@ def _rows_of_columns(
 def _rows(
     body: bytes, layouts: Layouts, most: int = sys.maxsize
 ) -> tuple[KeyLayout, Row, list[Row], Any]:
-    """And the body's other members. `most` bounds the length of `columns`."""
+    """And the body's other members. `most` bounds the rows that are made here."""
     layout = layouts.latest
     try:
         request = layout.typed_decoder.decode(body)
@@ -113,21 +114,10 @@ def _rows(
         shared = request.context or {}
     _require_one_form(request.records is not None, request.columns is not None)
     if request.columns is None:
-        layout, rows = _rows_of_records(layouts, [shared, *request.records])
+        layout, rows = _rows_of_records(layouts, [shared, *request.records], most)
     else:
         layout, rows = _rows_of_columns(layouts, shared, request.columns, most)
     return layout, rows[0], rows[1:], request
-
-
-def _outline(body: bytes) -> Any:
-    """With its members unparsed. Even to skip the records, msgspec would keep the GIL too long."""
-    array = longest_array(body)
-    if array.stop:
-        request = _decode(_UNPARSED, body[: array.start] + _STAND_IN + body[array.stop :])
-        if request.records is not None and bytes(request.records) == _STAND_IN:
-            request.records = memoryview(body)[array]
-            return request
-    return _decode(_UNPARSED, body)
 
 
 class _UnparsedRecords(NamedTuple):
@@ -169,7 +159,7 @@ def read_context(text: bytes) -> dict[str, Any]:
 
 
 def _decode_in_pieces(body: bytes, layouts: Layouts, max_records: int) -> Decoded:
-    request = _outline(body)
+    request = outline(body, lambda text: _decode(_UNPARSED, bytes(text)), "records")
     _require_one_form(request.records is not None, request.columns != _NULL)
     records = (
         UnparsedColumns.scan(request.columns, max_records)

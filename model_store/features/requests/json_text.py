@@ -1,5 +1,7 @@
 """Passes over JSON text that make no Python objects, so that limits are checked cheaply."""
 
+import secrets
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import msgspec
@@ -8,6 +10,7 @@ import numpy as np
 from model_store.common.compiled import Bytes, Int, Ints, helper, kernel
 
 _QUOTE, _BACKSLASH, _COMMA, _OPEN, _CLOSE, _OPEN_OBJECT, _CLOSE_OBJECT, _SPACE = b'"\\,[]{} '
+_STAND_IN = b'"%b"' % secrets.token_hex(8).encode()
 _N, _I, _MINUS = b"NI-"
 # What Python's json module writes for a float that JSON lacks, and what stands for it
 _NAN, _NULL, _INFINITY, _INF, _MINUS_INFINITY, _MINUS_INF = (
@@ -159,6 +162,17 @@ def _longest_array(text: Bytes) -> tuple[int, int]:
     return longest
 
 
-def longest_array(text: bytes) -> slice:
-    """Among the members of the outermost object. Only its brackets have been checked."""
-    return slice(*_longest_array(np.frombuffer(text, np.uint8)))
+def outline[Found](
+    text: bytes | memoryview, decode: Callable[[bytes | memoryview], Found], member: str
+) -> Found:
+    """An object whose raw `member` is not even skipped over, during which msgspec keeps the GIL.
+
+    That holds if it is the longest array, of which only the brackets have then been checked.
+    """
+    start, stop = _longest_array(np.frombuffer(text, np.uint8))
+    if stop:
+        found = decode(b"".join((text[:start], _STAND_IN, text[stop:])))
+        if getattr(found, member) == msgspec.Raw(_STAND_IN):
+            setattr(found, member, memoryview(text)[start:stop])
+            return found
+    return decode(text)

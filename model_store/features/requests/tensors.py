@@ -12,7 +12,7 @@ from model_store.common.compiled import Ints
 from model_store.common.errors import Malformed, UserError, quoted
 from model_store.common.names import fold_name
 from model_store.features.cells.from_json import ABSENT
-from model_store.features.requests.json_text import JsonArray, standard_json
+from model_store.features.requests.json_text import JsonArray, outline, standard_json
 from model_store.features.requests.layouts import KeyLayout, Layouts
 from model_store.features.requests.limits import (
     BATCH_BYTES,
@@ -50,6 +50,9 @@ class _Header(msgspec.Struct):
     parameters: Parameters | None = None
 
 
+_HEADER, _INPUT = msgspec.json.Decoder(_Header), msgspec.json.Decoder(Input)
+
+
 class Inference(NamedTuple):
     inputs: list[Input]
     binary: memoryview
@@ -64,12 +67,25 @@ def _short_list(raw: msgspec.Raw, kind: Any) -> list[Any]:
     return items
 
 
-def _parse(text: memoryview, binary: memoryview) -> Inference:
+def _read_short(text: memoryview) -> tuple[_Header, list[Input]]:
     try:
-        header = msgspec.json.decode(text, type=_Header)
+        header = _HEADER.decode(text)
     except msgspec.DecodeError:
-        header = msgspec.json.decode(standard_json(text), type=_Header)
-    if not (inputs := _short_list(header.inputs, Input)):
+        header = _HEADER.decode(standard_json(text))
+    return header, _short_list(header.inputs, Input)
+
+
+def _read_long(text: memoryview) -> tuple[_Header, list[Input]]:
+    header = outline(standard_json(text), _HEADER.decode, "inputs")
+    array = JsonArray.scan(header.inputs, MAX_KEYS)
+    check_keys(array.elements)
+    texts = (array.rows(range(at, at + 1)) for at in range(array.elements))
+    return header, [outline(each, _INPUT.decode, "data") for each in texts]
+
+
+def _parse(text: memoryview, binary: memoryview) -> Inference:
+    header, inputs = _read_short(text) if len(text) <= _PIECE_BYTES else _read_long(text)
+    if not inputs:
         raise ValueError("it has no inputs")
     wants_binary = bool(header.parameters and header.parameters.binary_data_output)
     has_outputs = header.outputs != msgspec.Raw(b"null")

@@ -1,3 +1,6 @@
+import json
+import math
+
 import numpy as np
 import pytest
 import tritonclient.http as triton
@@ -37,3 +40,27 @@ def test_tritonclient_gets_the_scores_of_predict(server, records, binary):
     )
     with pytest.raises(triton.InferenceServerException, match="cannot hold these ids"):
         client.infer("ctr", [narrow])
+
+
+def test_a_long_json_body_is_read_as_a_short_one(server, records):
+    many = records * 30
+
+    def infer(ending=b""):
+        inputs = [
+            {
+                "name": name,
+                "datatype": "BYTES",
+                "shape": [len(many)],
+                "data": [r[name] for r in many],
+            }
+            for name in records[0]
+        ]
+        inputs[0] |= {"datatype": "FP64", "data": [r["price"] or math.nan for r in many]}
+        body = json.dumps({"inputs": inputs}).encode()
+        assert len(body) > 300_000
+        return server.client.post(
+            "/v2/models/ctr/infer", content=body.replace(b"]}]}", ending + b"]}]}")
+        )
+
+    assert infer().json()["outputs"][0]["data"] == pytest.approx(server.scores(many))
+    assert [infer(ending).status_code for ending in (b",", b" x")] == [422, 422]
